@@ -1,0 +1,69 @@
+"""Checking the labels, captions and embeddings that go with images."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from .arrays import to_numpy
+from .record import Array
+
+_WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2})?")  # spreadsheets save 3 as 3.0 or 3,00
+
+
+def as_captions(captions: object, count: int) -> list[list[str]]:
+    """One string or one list of strings for each of `count` images, as a list for each."""
+    checked = []
+    for index, entry in enumerate(_one_each(captions, count, "captions")):
+        texts = list(entry) if isinstance(entry, list | tuple | np.ndarray) else [entry]
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError(f"captions[{index}] must be a string or a list of strings, not {entry!r:.80}")
+        if not texts or not all(text.strip() for text in texts):
+            raise ValueError(f"captions[{index}] is or holds an empty caption: every image needs some text")
+        checked.append([str(text) for text in texts])
+    return checked
+
+
+def as_labels(labels: object, count: int) -> Array:
+    """One integer or one name for each of `count` images, as an int64 or str array `[N]`."""
+    if hasattr(labels, "__array__"):
+        array = to_numpy(labels)
+        labels = (array[:, 0] if array.shape[1:] == (1,) else array).tolist()
+    values = [to_numpy(v).tolist() if hasattr(v, "__array__") else v for v in _one_each(labels, count, "labels")]
+    kind = str if values and isinstance(values[0], str) else Integral
+    for index, value in enumerate(values):
+        if not isinstance(value, kind):
+            raise ValueError(
+                f"labels must be all integers or all names, but labels[{index}] is {value!r:.80}: "
+                "convert floats with astype(int), and one-hot rows with argmax(1)"
+            )
+    try:
+        return np.array(values, dtype=str if kind is str else np.int64)
+    except OverflowError:
+        raise ValueError("labels must fit in 64 bits: renumber them, or pass them as names") from None
+
+
+def labels_from_text(names: Sequence[str]) -> Array:
+    """Labels from a table or from folder names: integers if every one is written as an integer."""
+    numbers = [int(match[1]) for name in names if (match := _WHOLE_NUMBER.fullmatch(name))]
+    return as_labels(numbers if len(numbers) == len(names) else names, len(names))
+
+
+def as_embeddings(embeddings: object, count: int) -> Array:
+    array = np.ascontiguousarray(to_numpy(embeddings), dtype=np.float32)
+    if array.ndim not in (2, 3) or len(array) != count or array.size == 0:
+        raise ValueError(f"embeddings must have shape [{count},K,D] for {count} images, not {array.shape}")
+    if not np.isfinite(array).all():
+        raise ValueError("embeddings hold NaN or infinite values: compute them again")
+    return array if array.ndim == 3 else array[:, None]
+
+
+def _one_each(values: object, count: int, what: str) -> list[Any]:
+    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list with one entry for each image, not {type(values).__name__}")
+    entries = list(values)
+    if len(entries) != count:
+        raise ValueError(f"there are {len(entries)} {what} for {count} images: give one entry for each image")
+    return entries

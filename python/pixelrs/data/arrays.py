@@ -1,0 +1,130 @@
+"""Images that are already in memory."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from .form import Form, check_sides, mixed_sizes
+from .pixels import fit, to_pixels
+from .record import Array
+
+_CHANNEL_FIRST_WIDTH = 8  # from here up, the last axis of [N,1|3,H,W] is a width and not a channel count
+
+
+def as_images(array_like: object) -> Array:
+    """Arrays, tensors, PIL images or lists of them as `[N,H,W,C]`: uint8, or int32 when a value exceeds 255.
+
+    An array that already has this form is not copied.
+    """
+    return conform(array_like, Form())
+
+
+def to_numpy(value: Any) -> Array:
+    if hasattr(value, "detach"):  # a tensor, on any device
+        value = value.detach().cpu()
+        value = (value.float() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
+    return value if isinstance(value, np.memmap) else np.asarray(value)
+
+
+def conform(images: object, form: Form) -> Array:
+    if isinstance(images, Image.Image):
+        images = [images]
+    if isinstance(images, list | tuple):
+        return stack(conform_one(image, form) for image in images)
+    array = _narrowed(_four_axes(to_numpy(images)))
+    if form.size and form.size != array.shape[1:3]:
+        array = _resized(array, form.size)
+    check_sides(*array.shape[1:3])
+    if form.channels and form.channels != array.shape[3]:
+        array = _with_channels(array, form.channels)
+    return array
+
+
+def conform_one(image: object, form: Form) -> Array:
+    """`[H,W,C]`."""
+    if isinstance(image, Image.Image):
+        return to_pixels(image, form)
+    array = to_numpy(image)
+    if array.ndim not in (2, 3):
+        raise ValueError(
+            f"each image must be a PIL image or an array [H,W] or [H,W,C], not {type(image).__name__} of shape "
+            f"{array.shape}. For picture files, pass their folder"
+        )
+    single: Array = conform(array[None], form)[0]
+    return single
+
+
+def stack(images: Iterable[Array]) -> Array:
+    """Joins `[H,W,C]` images. Grey ones among RGB ones become RGB."""
+    kept: list[Array] = []
+    for image in images:
+        check_sides(*image.shape[:2])
+        if kept and image.shape[:2] != kept[0].shape[:2]:
+            raise mixed_sizes("image 0", kept[0].shape, f"image {len(kept)}", image.shape)
+        kept.append(image)
+    if not kept:
+        raise ValueError("there are no images: pass at least one")
+    channels = {image.shape[2] for image in kept}
+    if len(channels) > 1 and channels != {1, 3}:
+        raise ValueError(f"the images have {sorted(channels)} channels: give them all the same number")
+    joined = np.empty((len(kept), *kept[0].shape[:2], max(channels)), np.result_type(*{image.dtype for image in kept}))
+    for index, image in enumerate(kept):
+        joined[index] = image
+    return joined
+
+
+def _four_axes(array: Array) -> Array:
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"images must be an integer array, a tensor or PIL images, not values of type {array.dtype}")
+    if array.size == 0:
+        raise ValueError(f"there are no images, or no pixels, in an array of shape {array.shape}")
+    if array.ndim not in (3, 4):
+        raise ValueError(
+            f"images must have shape [N,H,W] or [N,H,W,C], not {array.shape}: "
+            "use image[None] for one image, and reshape flattened ones"
+        )
+    if array.ndim == 4 and array.shape[1] in (1, 3) and array.shape[3] >= _CHANNEL_FIRST_WIDTH:
+        raise ValueError(
+            f"images of shape {array.shape} look channel-first, and [N,H,W,C] is needed: "
+            "use array.transpose(0, 2, 3, 1) or tensor.permute(0, 2, 3, 1)"
+        )
+    return array if array.ndim == 4 else array[..., None]
+
+
+def _narrowed(array: Array) -> Array:
+    if array.dtype.kind == "f":
+        raise ValueError(
+            f"images must be integers, not floats (these run from {array.min():g} to {array.max():g}): "
+            "for values in [0, 1], use (images * 255).round() and convert to uint8"
+        )
+    high = 255
+    if array.dtype not in (np.uint8, np.bool_):
+        low, high = int(array.min()), int(array.max())
+        if low < 0:
+            raise ValueError(f"images hold negative values (down to {low}): shift them to start at 0")
+        if high > np.iinfo(np.int32).max:
+            raise ValueError(f"images hold values up to {high}, more than int32 holds: renumber them from 0")
+    return array.astype(np.uint8 if high <= 255 else np.int32, order="C", copy=False)
+
+
+def _resized(array: Array, size: tuple[int, int]) -> Array:
+    if array.dtype != np.uint8:
+        raise ValueError("cannot resize images with values above 255, which may be tokens: leave size unset")
+    resized = np.empty((len(array), *size, array.shape[3]), np.uint8)
+    for image, target in zip(array, resized, strict=True):
+        for channel in range(array.shape[3]):
+            target[..., channel] = fit(Image.fromarray(image[..., channel]), size)
+    return np.minimum(resized, array.max(), out=resized)  # bicubic overshoot must not add levels
+
+
+def _with_channels(array: Array, channels: int) -> Array:
+    if array.shape[3] == 1:
+        return np.repeat(array, channels, axis=3)
+    if array.shape[3] != 3 or array.dtype != np.uint8:
+        raise ValueError(
+            f"only 8-bit grey and RGB arrays convert to channels={channels}, and this one is {array.dtype} with "
+            f"{array.shape[3]} channels: leave channels unset, or select them yourself"
+        )
+    return stack(to_pixels(Image.fromarray(image), Form(channels=1)) for image in array)

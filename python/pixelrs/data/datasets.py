@@ -1,0 +1,93 @@
+"""Torch `Dataset`s, and anything else that yields images or (image, target) pairs."""
+
+from collections.abc import Iterator, Mapping, Sized
+from statistics import median
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm.auto import tqdm
+
+from .annotations import as_captions, as_labels
+from .arrays import conform_one, stack, to_numpy
+from .form import Form
+from .record import Array, Data
+
+_FIELDS = {"image": ("image", "img"), "label": ("label",), "caption": ("text", "caption", "captions")}
+_SENTENCE_WORDS = 3
+
+
+def read_dataset(dataset: Any, form: Form, progress: bool) -> Data:
+    labels, captions = [], []
+
+    def images() -> Iterator[Array]:
+        for index, item in enumerate(_items(dataset, progress)):
+            try:
+                image, label, caption = _fields(item)
+                pixels = conform_one(image if isinstance(image, Image.Image) else _from_torchvision(image), form)
+            except ValueError as error:
+                raise ValueError(f"dataset item {index}: {error}") from None
+            labels.append(label)
+            captions.append(caption)
+            yield pixels
+
+    stacked = stack(images())
+    has_labels, has_captions = (any(value is not None for value in values) for values in (labels, captions))
+    # A bare string can be a class name or a caption. Short ones serve as both.
+    names = (
+        all(isinstance(text, str) for text in captions) and median(len(t.split()) for t in captions) < _SENTENCE_WORDS
+    )
+    return Data(
+        stacked,
+        as_labels(labels if has_labels else captions, len(stacked)) if has_labels or names else None,
+        as_captions(captions, len(stacked)) if has_captions else None,
+    )
+
+
+def _items(dataset: Any, progress: bool) -> Iterator[Any]:
+    count = len(dataset) if isinstance(dataset, Sized) else None
+    if hasattr(dataset, "__iter__"):
+        items = iter(dataset)
+    elif count is not None:
+        items = (dataset[index] for index in range(count))
+    else:
+        raise TypeError(f"{type(dataset).__name__} needs a __len__ or an __iter__ to be read as a dataset")
+    yield from tqdm(items, "Reading images", count, leave=False, disable=not progress, delay=1)
+
+
+def _fields(item: Any) -> tuple[Any, Any, Any]:
+    """The image, label and caption; `None` where absent."""
+    if isinstance(item, Mapping):
+        image, label, caption = (next((item[key] for key in keys if key in item), None) for keys in _FIELDS.values())
+        if image is None:
+            raise ValueError(f"it needs an 'image' key, and has {list(item)}")
+        return image, label, caption
+    if not isinstance(item, tuple | list):
+        return item, None, None
+    texts = [target for target in item[1:] if _is_text(target)]
+    others = [target for target in item[1:] if not _is_text(target)]
+    if not item or len(texts) > 1 or len(others) > 1:
+        raise ValueError("it must be an image with at most one label and one caption or list of captions")
+    return item[0], others[0] if others else None, texts[0] if texts else None
+
+
+def _is_text(target: object) -> bool:
+    return isinstance(target, str) or (isinstance(target, list | tuple) and all(isinstance(t, str) for t in target))
+
+
+def _from_torchvision(image: object) -> Array:
+    """Undoes `ToTensor` and `PILToTensor`."""
+    array = to_numpy(image)
+    floats = array.dtype.kind == "f"
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4):
+        could_be_channel_last = array.shape[2] in (1, 3)
+        if (floats and hasattr(image, "detach") and array.shape[0] != 4) or not could_be_channel_last:
+            array = array.transpose(1, 2, 0)
+    if not floats:
+        return array
+    if not (array.min() > -1e-3 and array.max() < 1 + 1e-3):  # interpolation overshoots by a rounding error
+        raise ValueError(
+            f"float images must lie in [0, 1], not [{array.min():g}, {array.max():g}]: "
+            "remove Normalize from the transform, or return integers"
+        )
+    return np.rint(array * 255).astype(np.uint8)

@@ -1,0 +1,37 @@
+"""Finding the picture that a table or a caption file refers to."""
+
+import posixpath
+from collections.abc import Sequence
+from functools import cached_property
+
+from .tree import clean_name, without_suffix
+
+
+class Lookup:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names = set(names)
+
+    def find(self, written: str, folder: str = "") -> list[str]:
+        """The names that `written` can mean, in a file that lies in `folder`. More than one is ambiguous.
+
+        An exact path wins. Otherwise letter case, the extension and leading folders may be left out.
+        """
+        written = clean_name(written)
+        path = posixpath.normpath(posixpath.join(folder, written))
+        if path in self._names:
+            return [path]
+        return self.beside(path) or self._by_ending.get(written.casefold(), [])
+
+    def beside(self, stem: str) -> list[str]:
+        """The names with this whole path, in any letter case, with or without their extension."""
+        return self._by_ending.get(f"/{stem}".casefold(), [])
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for name in sorted(self._names):
+            for spelling in (name, without_suffix(name)):
+                parts = f"/{spelling}".casefold().split("/")  # the leading slash marks a whole path
+                for start in range(len(parts)):
+                    index.setdefault("/".join(parts[start:]), []).append(name)
+        return index
