@@ -1,6 +1,7 @@
 """Checking the labels, captions and embeddings that go with images."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .arrays import to_numpy
+from .problems import warn_about
 from .record import Array
 
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2})?")  # spreadsheets save 3 as 3.0 or 3,00
@@ -47,8 +49,15 @@ def as_labels(labels: object, count: int) -> Array:
 
 def labels_from_text(names: Sequence[str]) -> Array:
     """Labels from a table or from folder names: integers if every one is written as an integer."""
-    numbers = [int(match[1]) for name in names if (match := _WHOLE_NUMBER.fullmatch(name))]
-    return as_labels(numbers if len(numbers) == len(names) else names, len(names))
+    distinct = sorted(set(names))
+    numbers = {name: int(match[1]) for name in distinct if (match := _WHOLE_NUMBER.fullmatch(name))}
+    if len(numbers) == len(distinct):
+        return np.array([numbers[name] for name in names], np.int64)
+    if len(numbers) >= len(distinct) / 2:
+        warn_about([name for name in distinct if name not in numbers], "labels are read as names, because of")
+    spellings = Counter(name.casefold() for name in distinct)
+    warn_about([name for name in distinct if spellings[name.casefold()] > 1], "separate classes differ only in case")
+    return np.array(names, str)
 
 
 def as_embeddings(embeddings: object, count: int) -> Array:

@@ -115,8 +115,9 @@ def _resized(array: Array, size: tuple[int, int]) -> Array:
     resized = np.empty((len(array), *size, array.shape[3]), np.uint8)
     for image, target in zip(array, resized, strict=True):
         for channel in range(array.shape[3]):
-            target[..., channel] = fit(Image.fromarray(image[..., channel]), size)
-    return np.minimum(resized, array.max(), out=resized)  # bicubic overshoot must not add levels
+            target[..., channel] = np.asarray(fit(Image.fromarray(image[..., channel]), size))
+    np.minimum(resized, array.max(), out=resized)  # bicubic overshoot must not add levels
+    return resized
 
 
 def _with_channels(array: Array, channels: int) -> Array:

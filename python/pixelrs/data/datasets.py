@@ -79,9 +79,11 @@ def _from_torchvision(image: object) -> Array:
     """Undoes `ToTensor` and `PILToTensor`."""
     array = to_numpy(image)
     floats = array.dtype.kind == "f"
-    if array.ndim == 3 and array.shape[0] in (1, 3, 4):
-        could_be_channel_last = array.shape[2] in (1, 3)
-        if (floats and hasattr(image, "detach") and array.shape[0] != 4) or not could_be_channel_last:
+    if array.ndim == 3:
+        first, last = array.shape[0] in (1, 3), array.shape[2] in (1, 3)  # which axes could be channels
+        if floats and not first and not last:
+            raise ValueError(f"a float image must be grey or RGB, not of shape {array.shape}: convert it to RGB first")
+        if first and (floats or not last):
             array = array.transpose(1, 2, 0)
     if not floats:
         return array
@@ -90,4 +92,4 @@ def _from_torchvision(image: object) -> Array:
             f"float images must lie in [0, 1], not [{array.min():g}, {array.max():g}]: "
             "remove Normalize from the transform, or return integers"
         )
-    return np.rint(array * 255).astype(np.uint8)
+    return np.asarray(np.rint(array * 255), dtype=np.uint8)

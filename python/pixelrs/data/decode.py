@@ -26,12 +26,20 @@ _MAX_THREADS = 16
 
 
 def decode_all(
-    tree: Tree, names: Sequence[str], boxes: Mapping[str, Box], form: Form, problems: Problems, progress: bool
+    tree: Tree,
+    names: Sequence[str],
+    boxes: Mapping[str, Box],
+    form: Form,
+    part: object,
+    problems: Problems,
+    progress: bool,
 ) -> Array:
-    """`[N,H,W,C]` uint8. Raises `problems`, with the broken pictures added, if there are any."""
-    folders = sorted({name.rpartition("/")[0] for name in names})  # tells one split's entry from another's
+    """`[N,H,W,C]` uint8. Raises `problems`, with the broken pictures added, if there are any.
+
+    `part` says how `names` were picked from the tree, so that each split has a cache entry of its own.
+    """
     state = ((name, tree.stamp(name), boxes.get(name)) for name in names)
-    entry = Entry([tree.location.resolve(), form, folders[:1]], state, ".npy")
+    entry = Entry([tree.location.resolve(), form, part], state, ".npy")
     if not entry.path.exists():
         form = Form(form.size, form.channels or (1 if _all_grey(tree, names) else 3))
 

@@ -38,7 +38,7 @@ DOWNLOADS = {
 
 def fetch(name: str, progress: bool) -> Path:
     """The set's folder, or its only file. Downloads whatever is missing or fails its checksum."""
-    import pooch
+    import pooch  # type: ignore[import-untyped]
 
     url, md5 = DOWNLOADS[name]
     folder = cache_folder() / name

@@ -24,14 +24,23 @@ class Lookup:
 
     def beside(self, stem: str) -> list[str]:
         """The names with this whole path, in any letter case, with or without their extension."""
-        return self._by_ending.get(f"/{stem}".casefold(), [])
+        stem = stem.casefold()
+        whole = [name for name in self._by_stem.get(without_suffix(stem), []) if name.casefold() == stem]
+        return whole or self._by_stem.get(stem, [])
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        index: dict[str, list[str]] = {}
+        for name in sorted(self._names):
+            index.setdefault(without_suffix(name).casefold(), []).append(name)
+        return index
 
     @cached_property
     def _by_ending(self) -> dict[str, list[str]]:
         index: dict[str, list[str]] = {}
         for name in sorted(self._names):
             for spelling in (name, without_suffix(name)):
-                parts = f"/{spelling}".casefold().split("/")  # the leading slash marks a whole path
+                parts = spelling.casefold().split("/")
                 for start in range(len(parts)):
                     index.setdefault("/".join(parts[start:]), []).append(name)
         return index

@@ -45,7 +45,7 @@ def read_pictures(tree: Tree, split: str, form: Form, progress: bool, table: str
     rows: Iterable[Row] = chain.from_iterable(tables.read_table(tree, name, problems) for name in found)
     captions, labels = _gather(rows, lookup, problems)
     if not captions and not table:
-        loose = _caption_files(tree, names, lookup, problems, orphans=index is None)
+        loose = _caption_files(tree, names, lookup, problems, indexed=index is not None)
         captions, file_labels = _gather(loose, lookup, problems)
         labels = labels or file_labels
     if listed_only:
@@ -61,7 +61,8 @@ def read_pictures(tree: Tree, split: str, form: Form, progress: bool, table: str
         problems.raise_any()
         images = _unpickled(tree, pickled, len(names), form)
     else:
-        images = decode_all(tree, names, read_boxes(tree, lookup), form, problems, progress)
+        part = (table, split) if len(names) < len(everything) else None
+        images = decode_all(tree, names, read_boxes(tree, lookup), form, part, problems, progress)
     if index and index.labels is not None:
         label_array: Array | None = index.labels
     elif has_labels:
@@ -94,51 +95,47 @@ def _tables(tree: Tree, names: Sequence[str], split: str) -> tuple[list[str], bo
     """The tables about `names`, and whether it is the tables that divide the pictures into splits."""
     found = [name for name in tree.names if tables.is_table(name)]
     if not found:
-        others = [name for name in tree.names if suffix(name) in (".csv", ".tsv", ".jsonl", ".xlsx", ".parquet")]
+        others = [name for name in tree.names if suffix(name) in (*tables.SUFFIXES, ".xlsx", ".parquet")]
         warn_about(others, "not read (captions and labels belong in metadata.csv or metadata.jsonl)")
-    if own := set(filter(None, map(split_of_folder, names))):
-        return [name for name in found if split_of_file(name) in (None, *own)] or found[: len(found) == 1], False
+    own = set(map(split_of_folder, names))
+    if len(own) == 1 and None not in own:
+        return [name for name in found if split_of_file(name) in (None, *own)], False
     chosen = choose(found, split, split_of_file)
     return chosen, len(chosen) < len(found)
 
 
 def _caption_files(
-    tree: Tree, names: Sequence[str], lookup: Lookup, problems: Problems, orphans: bool
+    tree: Tree, names: Sequence[str], lookup: Lookup, problems: Problems, indexed: bool
 ) -> Iterator[Row]:
-    """A caption on each line of a `.txt` beside its picture or under `text/`. `orphans` reports those with none."""
-    wanted = set(names)
-    own_splits = {None, *map(split_of_folder, names)}
-    unmatched, matched = [], set[str]()
-    # text_c10/ and text/ are copies of each other where both exist.
+    """A caption on each line of a `.txt` beside its picture, or under a folder like `text/`."""
+    waiting = set(names)  # a picture takes one file: text/ and text_c10/ are copies where both exist
+    folders = {name.rpartition("/")[0] for name in names}
+    orphans = []
     for name in (name for name in tree.names if suffix(name) == ".txt" and not tables.is_table(name)):
-        stem, apart = without_suffix(name), _CAPTION_FOLDER.search(without_suffix(name))
+        stem = without_suffix(name)
+        apart = _CAPTION_FOLDER.search(stem)
         images = lookup.beside(stem)
         if apart and not images:
             images = lookup.find(f"images/{apart[2]}") or lookup.find(apart[2], stem[: apart.start()])
-            if len(images) > 1:
-                _only(images, Row(name, None, apart[2], []), problems)
+            if len(images) > 1 and not _only(images, Row(name, None, apart[2], []), problems):
                 continue
-        if not images and not _NOTES.match(base(name)) and split_of_folder(name) in own_splits:
-            unmatched.append(name)
-        for image in (image for image in images if image in wanted and image not in matched):
-            matched.add(image)
+        if not images and (apart or name.rpartition("/")[0] in folders) and not _NOTES.match(base(name)):
+            orphans.append(name)
+        for image in waiting.intersection(images):
+            waiting.remove(image)
             try:
                 with naming(name):
                     captions = tables.tidy(tree.text(name).splitlines())
+                    if not captions:
+                        raise ValueError("it is empty")
+                yield Row("", None, image, captions, apart[1] if apart else None)
             except ValueError as error:
                 problems.add("Unreadable captions", str(error))
-                continue
-            yield Row("", None, image, captions, apart[1] if apart else None)
-    if orphans and matched:
-        described = {_area(name) for name in matched} | {"apart"}
-        for name in unmatched:
-            if _area(name) in described:
-                problems.add("Captions without an image", name)
-
-
-def _area(name: str) -> str:
-    """Separates caption files from a set's other text files, such as lists at its top."""
-    return "apart" if _CAPTION_FOLDER.search(name) else name.rpartition("/")[0]
+    if len(waiting) == len(names):
+        warn_about(orphans, "not read as captions, as no image has the same name")
+    elif not indexed:  # an index may list a part of the set
+        for name in orphans:
+            problems.add("Captions without an image", name)
 
 
 def _gather(rows: Iterable[Row], lookup: Lookup, problems: Problems) -> tuple[dict[str, list[str]], dict[str, str]]:
@@ -187,7 +184,10 @@ def _class_folders(names: Sequence[str], everything: Sequence[str]) -> Array | N
     peers = (name for name in everything if not divided or split_of_folder(name))
 
     def folders(name: str) -> tuple[str, ...]:
-        return tuple(part for part in name.split("/")[:-1] if not (divided and split_named(part)))
+        parts = name.split("/")[:-1]
+        if divided:
+            parts.remove(next(filter(split_named, parts)))
+        return tuple(parts)
 
     paths = set(map(folders, peers))
     depth = next((d for d in range(max(map(len, paths))) if len({path[d : d + 1] for path in paths}) > 1), None)

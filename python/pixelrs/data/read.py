@@ -111,7 +111,8 @@ def _read_path(source: str | os.PathLike[str], split: str, form: Form, progress:
     if suffix(path.name) in tables.SUFFIXES or tables.is_table(path.name):
         path = path.absolute()
         root = path.parent.parent if path.parent.name == "annotations" else path.parent  # COCO's pictures are outside
-        return read_pictures(Folder(root), split, form, progress, clean_name(str(path.relative_to(root))))
+        tree = Folder(root)
+        return read_pictures(tree, split, form, progress, clean_name(str(path.relative_to(tree.location))))
     # One file, with its labels or captions if they lie beside it.
     if suffix(path.name) in pixels.SUFFIXES:
         partner = f"{path.stem}.txt"

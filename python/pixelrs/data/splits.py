@@ -14,18 +14,18 @@ _STAND_IN = {"test": "val", "val": "test"}
 
 
 def split_named(word: str) -> str | None:
-    """The split that a whole word names. COCO adds a year: `val2017`."""
-    return _SPELLINGS.get(re.sub(r"20\d\d$", "", word.lower()))
+    """The split that a whole name gives, as in `Test`, `val2017` or `training_set`."""
+    return _SPELLINGS.get(re.sub(r"(20\d\d|[-_ ]?(images|imgs|data|set))$", "", word.lower()))
 
 
 def split_of_folder(name: str) -> str | None:
-    """From the innermost such folder, as the wrapper around a set may have any name."""
-    return next(filter(None, map(split_named, reversed(name.split("/")[:-1]))), None)
+    """From the outermost such folder: `test/train/` holds test pictures of trains."""
+    return next(filter(None, map(split_named, name.split("/")[:-1])), None)
 
 
 def split_of_file(name: str) -> str | None:
-    """From a word of the file's own name, as in `x_train.npy`, or else from its folder."""
-    return next(filter(None, map(split_named, words(name))), None) or split_of_folder(name)
+    """From its folder, or else from a word of its own name, as in `x_train.npy`."""
+    return split_of_folder(name) or next(filter(None, map(split_named, words(name))), None)
 
 
 def words(name: str) -> list[str]:

@@ -10,9 +10,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from .problems import Problems
-from .tree import Tree, base, naming, suffix
+from .splits import split_named, words
+from .tree import Tree, base, naming, suffix, without_suffix
 
 SUFFIXES = (".csv", ".tsv", ".jsonl", ".json")
+_SPACE = re.compile(r"(?:[\s\0]|\ufffd\ufffd)+")  # CUB has pairs of U+FFFD in place of some spaces
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 50  # lines
 # Matched against the header's letters and digits, in lower case. The first file or label pattern to match wins.
@@ -34,18 +36,18 @@ class Row(NamedTuple):
 
 def read_table(tree: Tree, name: str, problems: Problems) -> Iterator[Row]:
     with naming(tree.location / name):
-        text = tree.text(name)
-        if suffix(name) == ".json":
-            yield from _coco(name, text)
-        elif suffix(name) == ".jsonl":
-            yield from _json_lines(name, text, problems)
-        else:
-            yield from _delimited(name, text, problems)
+        parse = {".json": _coco, ".jsonl": _json_lines}.get(suffix(name), _delimited)
+        empty = True
+        for row in parse(name, tree.text(name), problems):
+            empty = False
+            yield row
+        if empty:
+            problems.add("Tables without rows", name)
 
 
 def tidy(captions: Iterable[str]) -> list[str]:
-    """Drops blank entries and surplus spaces. The CUB captions have pairs of U+FFFD in place of some spaces."""
-    tidied = (" ".join(unicodedata.normalize("NFC", text).replace("\ufffd\ufffd", " ").split()) for text in captions)
+    """Drops blank entries and surplus spaces."""
+    tidied = (_SPACE.sub(" ", unicodedata.normalize("NFC", text)).strip() for text in captions)
     return [text for text in tidied if text]
 
 
@@ -117,7 +119,7 @@ def _json_lines(name: str, text: str, problems: Problems) -> Iterator[Row]:
             problems.add("Unreadable rows", f"{name}, line {number}: {error}")
 
 
-def _coco(name: str, text: str) -> Iterator[Row]:
+def _coco(name: str, text: str, _: Problems) -> Iterator[Row]:
     document = json.loads(text)
     try:
         files = {image["id"]: image["file_name"] for image in document["images"]}
@@ -136,4 +138,5 @@ def is_table(name: str) -> bool:
         return "caption" in base(name) or base(name) == "annotations.json"
     if suffix(name) == ".txt":
         return base(name) in ("captions.txt", "metadata.txt")
-    return suffix(name) in SUFFIXES and bool(re.search(r"metadata|caption|label|^(train|test|val)", base(name)))
+    named = {"metadata", "captions", "labels"}.intersection(words(name)) or split_named(without_suffix(base(name)))
+    return suffix(name) in SUFFIXES and bool(named)

@@ -1,6 +1,7 @@
 """A folder or an archive, seen as one sorted list of file names."""
 
 import os
+import posixpath
 import shutil
 import tarfile
 import threading
@@ -32,15 +33,17 @@ def naming(file: object) -> Iterator[None]:
 
 
 class Tree(ABC):
-    """Names are relative, use `/` and composed Unicode (macOS decomposes it), and leave out system files."""
+    """Names use `/` and composed Unicode (macOS decomposes it). System files and wrapper folders are left out."""
 
     def __init__(self, location: Path, stored_names: Iterable[str]) -> None:
-        self.location = location
         self._stored: dict[str, str] = {}
         for stored in stored_names:
             name = clean_name(stored)
             if not any(map(_is_hidden, name.split("/"))) and self._stored.setdefault(name, stored) != stored:
                 raise ValueError(f"{location} holds two files named {name}: rename one")
+        wrapper = posixpath.commonpath([posixpath.dirname(name) for name in self._stored] or [""])
+        self._stored = {name.removeprefix(f"{wrapper}/"): stored for name, stored in self._stored.items()}
+        self.location = location / wrapper
         self.names = sorted(self._stored)
 
     @abstractmethod
@@ -66,15 +69,16 @@ class Tree(ABC):
 class Folder(Tree):
     def __init__(self, location: Path, only: Iterable[str] | None = None) -> None:
         super().__init__(location, _walk(str(location), "", frozenset()) if only is None else only)
+        self._root = location
 
     def on_disk(self, name: str) -> Path:
-        return self.location / self._stored[name]
+        return self._root / self._stored[name]
 
     def open(self, name: str) -> IO[bytes]:
         return self.on_disk(name).open("rb")
 
     def stamp(self, name: str) -> tuple[int, ...]:
-        return _stamp(os.path.join(self.location, self._stored[name]))
+        return _stamp(os.path.join(self._root, self._stored[name]))
 
 
 class Zip(Tree):
