@@ -1,0 +1,30 @@
+"""Fast PixelCNN and StackGAN: one call to train, one to sample."""
+
+from ._extension import native as _native_module
+from .autoencoder import Autoencoder, train_autoencoder
+from .data import Data, read_data
+from .images import Images
+from .loading import load, sample_stackgan
+from .pixelcnn import PixelCNN
+from .pixelcnn_training import train_pixelcnn
+from .stackgan import StackGAN
+from .stackgan_training import train_stackgan
+from .text import TextEncoder, train_text_encoder
+
+__version__ = _native_module.VERSION
+
+__all__ = [
+    "Autoencoder",
+    "Data",
+    "Images",
+    "PixelCNN",
+    "StackGAN",
+    "TextEncoder",
+    "load",
+    "read_data",
+    "sample_stackgan",
+    "train_autoencoder",
+    "train_pixelcnn",
+    "train_stackgan",
+    "train_text_encoder",
+]

@@ -1,0 +1,100 @@
+"""A PixelCNN's conditions, from what users pass to what Rust takes."""
+
+from typing import Any
+
+import numpy as np
+
+from .data import Data, as_labels
+from .data.arrays import to_numpy
+from .data.problems import some
+from .data.record import Array
+
+Given = Array | list[str] | None
+_NAMES = {"classes": "a class label", "vector": "a vector", "map": "a map", "caption": "a caption"}
+
+
+def as_floats(values: object, what: str) -> Array:
+    """Bytes and booleans stay as they are, since maps can be large."""
+    array = _as_array(values)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{what} must hold numbers, not values of type {array.dtype}")
+    if array.size == 0:
+        raise ValueError(f"{what} is empty")
+    return np.ascontiguousarray(array, None if array.dtype in (np.uint8, np.bool_) else np.float32)
+
+
+def as_texts(captions: object) -> list[str]:
+    """One caption, or a list of them."""
+    texts = list(captions) if isinstance(captions, list | tuple | np.ndarray) else [captions]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"a caption must be a string, and several a list of strings, not {captions!r:.80}")
+    if not texts or not all(text.strip() for text in texts):
+        raise ValueError("a caption is empty: describe the image in words")
+    return texts
+
+
+def describe(condition: object, count: int) -> tuple[dict[str, Any], object]:
+    """The kind of a training condition for `count` images, as a configuration stores it, and its values."""
+    array = _as_array(condition)
+    if array.ndim < 2 or (array.shape[1:] == (1,) and array.dtype.kind != "f"):
+        labels = as_labels(condition, count)
+        return {"kind": "classes", "labels": np.unique(labels).tolist()}, labels
+    if array.ndim > 4 or len(array) != count:
+        raise ValueError(
+            f"a condition for {count} images must be labels [{count}], vectors [{count},D] or maps [{count},H,W,K], "
+            f"not of shape {array.shape}"
+        )
+    if array.ndim == 2:
+        return {"kind": "vector", "size": array.shape[1]}, array
+    array = array if array.ndim == 4 else array[..., None]
+    return {"kind": "map", "channels": array.shape[3]}, array
+
+
+def that_came_with(data: Data, kind: dict[str, Any]) -> object:
+    """The data's own labels or first captions, if the model is conditioned on those."""
+    if kind["kind"] == "caption" and data.captions:
+        return [texts[0] for texts in data.captions]
+    return data.labels if kind["kind"] == "classes" else None
+
+
+def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> Given:
+    """One condition or several, with a leading axis either way. Rust checks the shapes."""
+    if kind["kind"] == "none":
+        if condition is not None:
+            raise ValueError("this model was trained without a condition, so it takes none")
+        return None
+    if condition is None:
+        raise ValueError(f"this model is conditional: pass {_NAMES[kind['kind']]} as condition, or one for each image")
+    if kind["kind"] == "caption":
+        return as_texts(condition)
+    if kind["kind"] == "classes":
+        return _class_indices(condition, kind["labels"])
+    array = as_floats(condition, "the condition")
+    if kind["kind"] == "vector":
+        return array[None] if array.ndim == 1 else array
+    if kind["channels"] == 1 and array.shape[-2:] == size and array.shape != (*size, 1) and array.ndim < 4:
+        array = array[..., None]
+    return array[None] if array.ndim == 3 else array
+
+
+def _as_array(values: object) -> Array:
+    try:
+        return to_numpy(values)
+    except ValueError as error:
+        raise ValueError(f"the conditions must all have one shape ({error})") from None
+
+
+def _class_indices(condition: Any, classes: list[Any]) -> Array:
+    """Named classes also answer to their place in the list, and numbered ones to their digits."""
+    array = _as_array(condition)
+    labels = as_labels(array[None], 1) if array.ndim == 0 else as_labels(condition, len(array))
+    places = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
+    if isinstance(classes[0], str) and labels.dtype.kind == "i":
+        places = {place: place for place in range(len(classes))}
+    if len(labels) == 0:
+        raise ValueError("the list of labels is empty")
+    try:
+        return np.array([places[label] for label in labels.tolist()], np.int64)
+    except KeyError as error:
+        known = some([str(label) for label in classes])
+        raise ValueError(f"unknown label {error.args[0]!r}: the model's {len(classes)} classes are {known}") from None

@@ -1,0 +1,61 @@
+"""What every trained model has."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from ._arguments import to_json
+from ._extension import native
+
+Metrics = dict[str, Any]
+
+MODEL_FILE = "model.safetensors"
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> tuple[native.Checkpoint, Path]:
+    """From a model's file, or from a run folder."""
+    path = Path(path).expanduser()
+    if path.is_dir():
+        if not (path / MODEL_FILE).exists():
+            raise FileNotFoundError(f"{path} holds no {MODEL_FILE}: it is no run folder, or its run has saved none yet")
+        path /= MODEL_FILE
+    return native.Checkpoint.load(path), path
+
+
+class Model:
+    """A trained model. Its weights never change, and several threads may use it.
+
+    Attributes:
+        config: What the network is, as stored in its file.
+        history: One dictionary of metrics for each time that training logged them.
+    """
+
+    KIND: ClassVar[str]
+
+    def __init__(self, checkpoint: native.Checkpoint, cuda: int | None) -> None:
+        _, config, history, self.parameter_count = checkpoint.describe()
+        self.config: dict[str, Any] = json.loads(config)
+        self.history: list[Metrics] = json.loads(history)
+        self._checkpoint, self._cuda = checkpoint, cuda
+
+    @classmethod
+    def _as_start(cls, start: object) -> Self | None:
+        """The model that a trainer's `start` names."""
+        if isinstance(start, str | os.PathLike):
+            return cls(read_checkpoint(start)[0], None)
+        if start is not None and not isinstance(start, cls):
+            raise TypeError(f"start must be a {cls.__name__} or the path of one, not {type(start).__name__}")
+        return start
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self._cuda is None else f"cuda:{self._cuda}"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one safetensors file with the weights, configuration, class names, text encoder and history."""
+        self._checkpoint.save(Path(path).expanduser(), to_json(self.history))
+
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{key}={self.config[key]!r}" for key in ("arch", "decoder") if key in self.config)
+        return f"{type(self).__name__}({shown}, {self.parameter_count:,} parameters, on {self.device})"

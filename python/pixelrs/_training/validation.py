@@ -1,0 +1,36 @@
+"""Splits off or reads the data that `validation` names."""
+
+from collections.abc import Callable
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ..data import Data, Source
+from ..data.record import Array
+
+Examples = tuple[Data, Any]  # with a condition or captions of their own, or None
+
+
+def hold_out(examples: Examples, validation: Any, read: Callable[[Source], Data]) -> tuple[Examples, Examples | None]:
+    """`validation` is a share of the examples, other data, or a pair of other data and its condition."""
+    if validation is None:
+        return examples, None
+    if not isinstance(validation, Real):
+        is_pair = isinstance(validation, tuple) and len(validation) == 2
+        source, extra = validation if is_pair else (validation, None)
+        return examples, (read(source), extra)
+    count = len(examples[0].images)
+    held = max(1, round(float(validation) * count)) if 0 < float(validation) < 1 else count
+    if held >= count:
+        raise ValueError(f"validation={validation} must be a share between 0 and 1 that leaves some of {count} images")
+    # Data often comes sorted by class. The split ignores the seed, so that runs can be compared.
+    order = np.random.default_rng(0).permutation(count)
+    return _subset(examples, np.sort(order[held:])), _subset(examples, np.sort(order[:held]))
+
+
+def _subset(examples: Examples, rows: Array) -> Examples:
+    def take(values: Any) -> Any:
+        return [values[row] for row in rows] if isinstance(values, list) else None if values is None else values[rows]
+
+    return Data(*map(take, vars(examples[0]).values())), take(examples[1])

@@ -1,0 +1,95 @@
+"""The images that models return."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+from PIL import Image
+
+from ._arguments import whole
+from .data.record import Array
+
+_GAP = 2
+
+
+class Images:
+    """A batch of images. `np.asarray(images)` is `[N,H,W,C]`: uint8, or int32 above 256 levels.
+
+    Pictures made from it stretch the `levels` values over black to white.
+    """
+
+    def __init__(self, array: Array, levels: int = 256, columns: int | None = None) -> None:
+        self._array, self.levels, self._columns = array, levels, columns
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._array.shape)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return self._array.astype(dtype or self._array.dtype, copy=bool(copy))
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter(self._array)
+
+    def __getitem__(self, index: Any) -> Any:
+        """An integer gives one `[H,W,C]` array; a slice, list or mask gives `Images`."""
+        part = self._array[index]
+        return Images(part, self.levels) if part.ndim == 4 else part
+
+    def __repr__(self) -> str:
+        return f"Images(shape={self.shape}, levels={self.levels})"
+
+    def to_pil(self) -> list[Image.Image]:
+        """One picture for each image."""
+        return [_picture(image) for image in self._bytes()]
+
+    def grid(self, columns: int | None = None, *, scale: int = 1) -> Image.Image:
+        """All images in one picture, row by row, with each pixel enlarged `scale` times."""
+        images = self._bytes().repeat(whole("scale", scale, 1, 64), axis=1).repeat(scale, axis=2)
+        count, height, width, channels = images.shape
+        if count == 0:
+            raise ValueError("there are no images to show")
+        columns = min(count, whole("columns", self._columns or _columns_for(count) if columns is None else columns))
+        sheet = np.full((-(-count // columns) * (height + _GAP), columns * (width + _GAP), channels), 255, np.uint8)
+        for index, image in enumerate(images):
+            top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
+            sheet[top : top + height, left : left + width] = image
+        return _picture(sheet[:-_GAP, :-_GAP])
+
+    def save(self, path: str | os.PathLike[str], columns: int | None = None, *, scale: int = 1) -> None:
+        """Writes the `grid`, in the format that the file's extension names."""
+        picture, path = self.grid(columns, scale=scale), Path(path).expanduser()
+        if path.suffix.lower() not in Image.registered_extensions():
+            raise ValueError(f"cannot tell the picture format of {str(path)!r}: end it in .png or .jpg")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        picture.save(path)
+
+    def _repr_png_(self) -> bytes:
+        file = io.BytesIO()
+        Images(self._array[:256], self.levels, self._columns).grid().save(file, "PNG")
+        return file.getvalue()
+
+    def _bytes(self) -> Array:
+        """Channels that no picture format has are laid side by side in grey."""
+        array = self._array
+        if self.levels != 256:
+            array = np.rint(array * (255 / (self.levels - 1))).astype(np.uint8)
+        return array if array.shape[3] in (1, 3) else np.concatenate(np.split(array, array.shape[3], 3), axis=2)
+
+
+def _picture(image: Array) -> Image.Image:
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+
+
+def _columns_for(count: int) -> int:
+    """Near a square, and with full rows where that is possible."""
+    side = math.ceil(math.sqrt(count))
+    return next((columns for columns in range(side, 2 * side) if count % columns == 0), side)

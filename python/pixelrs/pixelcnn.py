@@ -1,0 +1,174 @@
+"""A trained PixelCNN."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from . import _conditions
+from ._arguments import number, seed_or_random, whole
+from ._extension import native
+from ._model import Model
+from ._progress import reporting
+from .data import Data, Source, read_data
+from .data.arrays import to_numpy
+from .data.record import Array
+from .images import Images
+
+
+def read_for(config: dict[str, Any], images: Source) -> Data:
+    """Files are read at the model's size, from the test split. Arrays are never resized."""
+    if not isinstance(images, str | os.PathLike):
+        return read_data(images)
+    channels = config["colours"] if config["colours"] in (1, 3) else None
+    return read_data(images, size=(config["height"], config["width"]), channels=channels, split="test")
+
+
+class PixelCNN(Model):
+    """An autoregressive model of images.
+
+    A `condition` is one value for all images or one for each: a class label, a vector, a map or a caption, whichever
+    the model was trained with. With a `seed`, image `k` depends only on the model, the seed, `k` and its condition.
+    """
+
+    KIND = "pixelcnn"
+
+    def __init__(self, checkpoint: native.Checkpoint, cuda: int | None) -> None:
+        self._native = native.PixelCnn(checkpoint, cuda)
+        super().__init__(checkpoint, cuda)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Of one image: height, width and channels."""
+        return self.config["height"], self.config["width"], self.config["colours"]
+
+    @property
+    def classes(self) -> list[Any]:
+        """The class labels in order; empty unless the model is conditioned on classes."""
+        return list(self.config["condition"].get("labels", []))
+
+    def sample(
+        self,
+        n: int | None = None,
+        condition: object = None,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> Images:
+        """Draws `n` images, by default one for each condition. Without a condition, the classes take turns.
+
+        A `temperature` below 1 favours likely values, and 0 takes the likeliest. `top_k` keeps only that many.
+
+        >>> model.sample(12, condition=7, seed=0).save("sevens.png")
+        """
+        count = None if n is None else whole("n", n, 1, 2**32)
+        if condition is None and self.classes:
+            given: _conditions.Given = np.arange(count or len(self.classes)) % len(self.classes)
+        else:
+            given = self._given(condition)
+        return self._draw(
+            count or (1 if given is None else len(given)), given, None, temperature, top_k, seed, progress
+        )
+
+    def complete(
+        self,
+        images: Source,
+        known: object,
+        condition: object = None,
+        *,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        progress: bool = True,
+    ) -> Images:
+        """Keeps the pixels where `known` is true, and draws the rest.
+
+        A drawn pixel depends on earlier pixels only, those above it and to its left. Known pixels that come later
+        are kept, but do not influence it.
+
+        `known` is `[H,W]` for all images, `[N,H,W]`, or `[N or 1,H,W,C]` to keep single channels.
+        """
+        array, given = self._read(images, condition)
+        mask, (height, width, colours) = to_numpy(known), self.shape
+        if mask.dtype != np.bool_:
+            raise TypeError(f"known must be a boolean mask, not of type {mask.dtype}: use known=mask > 0")
+        shapes = [(count, height, width, channels) for count in (len(array), 1) for channels in (1, colours)]
+        spelled = {shape[1:]: shape for shape in shapes[2:]} | {(height, width): shapes[2]}
+        spelled |= {shape: shape for shape in shapes} | {shape[:3]: shape for shape in shapes[::2]}
+        if mask.shape not in spelled:
+            raise ValueError(f"known must have shape {(height, width)} or {shapes[0][:3]}, not {mask.shape}")
+        mask = np.ascontiguousarray(mask.reshape(spelled[mask.shape]))
+        return self._draw(len(array), given, (array, mask), temperature, top_k, seed, progress)
+
+    def log_prob(
+        self, images: Source, condition: object = None, *, per_pixel: bool = False, progress: bool = True
+    ) -> Array:
+        """Log-likelihoods in nats: `[N]`, or with `per_pixel`, each value's given the earlier ones.
+
+        Per-pixel results are `[N,H,W]` for images of that shape, and otherwise `[N,H,W,C]`.
+        """
+        array, given = self._read(images, condition)
+        with reporting("scoring", progress) as report:
+            result = np.asarray(self._native.log_prob(array, given, bool(per_pixel), report))
+        return result[..., 0] if per_pixel and getattr(images, "ndim", None) == 3 else result
+
+    def bits_per_dim(self, images: Source, condition: object = None, *, progress: bool = True) -> float:
+        """The mean negative log-likelihood of one value, in bits."""
+        return float(-self.log_prob(images, condition, progress=progress).mean() / math.prod(self.shape) / math.log(2))
+
+    def classify(self, images: Source, *, progress: bool = True) -> Array:
+        """For each image, the label under which it is likeliest."""
+        if not self.classes:
+            raise ValueError("classify needs a model that was trained with class labels")
+        array, count = read_for(self.config, images).images, len(self.classes)
+        best, winners = np.full(len(array), -np.inf), np.zeros(len(array), np.int64)
+        with reporting("classifying", progress) as report:
+            for index in range(count):
+                scores = np.asarray(
+                    self._native.log_prob(
+                        array, np.array([index]), False, lambda share, k=index: report((k + share) / count)
+                    )  # type: ignore[misc]
+                )
+                winners[scores > best], best = index, np.maximum(best, scores)
+        return np.array(self.classes)[winners]
+
+    def receptive_field(self, y: int | None = None, x: int | None = None) -> Images:
+        """A picture of what the pixel at (`y`, `x`), by default the middle one, can see.
+
+        That pixel is red, those that reach it are blue, earlier ones that do not are grey, and later ones are white.
+        """
+        height, width, _ = self.shape
+        y = whole("y", height // 2 if y is None else y, 0, height - 1)
+        x = whole("x", width // 2 if x is None else x, 0, width - 1)
+        picture = np.full((height, width, 3), 255, np.uint8)
+        picture.reshape(-1, 3)[: y * width + x] = (190, 190, 190)
+        for site in self._native.receptive_field(y, x):
+            picture[site] = (40, 100, 200)
+        picture[y, x] = (220, 40, 40)
+        return Images(picture[None])
+
+    def _given(self, condition: object) -> _conditions.Given:
+        return _conditions.convert(condition, self.config["condition"], self.shape[:2])
+
+    def _read(self, images: Source, condition: object) -> tuple[Array, _conditions.Given]:
+        data = read_for(self.config, images)
+        own = _conditions.that_came_with(data, self.config["condition"])
+        return data.images, self._given(own if condition is None else condition)
+
+    def _draw(
+        self,
+        count: int,
+        given: _conditions.Given,
+        known: tuple[Array, Array] | None,
+        temperature: float,
+        top_k: int | None,
+        seed: int | None,
+        progress: bool,
+    ) -> Images:
+        drawing = number("temperature", temperature, allow_zero=True), None if top_k is None else whole("top_k", top_k)
+        with reporting("sampling", progress) as report:
+            drawn = self._native.sample(count, given, known, drawing, seed_or_random(seed), report)
+        return Images(np.asarray(drawn), self.config["levels"])

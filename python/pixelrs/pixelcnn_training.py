@@ -1,0 +1,191 @@
+"""`train_pixelcnn`."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from . import _conditions, text
+from ._arguments import Device, choice, number, to_json, whole
+from ._extension import native
+from ._training import Run, RunFolder, Task, fit, hold_out
+from .data import Data, Source, read_data
+from .images import Images
+from .pixelcnn import PixelCNN
+from .text import TextEncoder
+
+ARCHS = ("masked", "single-stack", "gated")
+HEADS = ("softmax", "logistic")
+
+
+def network_options(
+    arch: str, head: str, dilations: Sequence[int] | None, dropout: float, **sizes: int | None
+) -> dict[str, Any]:
+    """Checks the types. Rust checks the limits, and fills in what is None."""
+    return {
+        "arch": choice("arch", arch, ARCHS),
+        "head": choice("head", head, HEADS),
+        "dilations": None
+        if dilations is None
+        else [whole("each dilation", each) for each in np.ravel(dilations).tolist()],
+        "dropout": number("dropout", dropout, allow_zero=True),
+        **{name: None if size is None else whole(name, size, 0) for name, size in sizes.items()},
+    }
+
+
+def train_pixelcnn(
+    data: Source,
+    condition: object = None,
+    *,
+    arch: str = "gated",
+    head: str = "softmax",
+    levels: int = 256,
+    channels: int | None = None,
+    layers: int | None = None,
+    kernel: int | None = None,
+    size: int | tuple[int, int] | None = None,
+    dilations: Sequence[int] | None = None,
+    head_channels: int | None = None,
+    embedding: int | None = None,
+    mixtures: int = 10,
+    spatial: bool = False,
+    dropout: float = 0.0,
+    flip: bool = False,
+    start: PixelCNN | str | os.PathLike[str] | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    validation: object = None,
+    seed: int = 0,
+    device: Device = "auto",
+    precision: str = "auto",
+    progress: bool = True,
+    out: str | os.PathLike[str] | None = None,
+) -> PixelCNN:
+    """Trains a PixelCNN. Sizes left at None are chosen to suit the budget.
+
+    >>> model = train_pixelcnn("shapes", minutes=1)
+
+    Args:
+        data: Integer images `[N,H,W]` or `[N,H,W,C]`, a Dataset, a path or a built-in set. See `read_data`.
+        condition: Class labels, vectors `[N,D]`, maps `[N,H,W,K]`, or a `TextEncoder` for the data's captions.
+            By default the data's labels, or else its captions. False ignores them.
+        arch: "gated", "masked" or "single-stack".
+        head: "softmax", or "logistic" for a mixture of `mixtures` discretised logistics.
+        levels: Values run from 0 to `levels - 1`. Above 256, the softmax treats them as unordered tokens.
+        channels: Features of a hidden layer.
+        size: Scales and crops the images to a side or `(height, width)`.
+        dilations: Of successive layers, repeated as needed.
+        head_channels: The width of a hidden layer before the outputs, or 0 for none.
+        embedding: Learned features of each input value, or 0 for the scaled value alone.
+        spatial: Also turns the class, vector or caption into a learned map.
+        flip: Mirrors half of the images.
+        start: A model, or its path, to fine-tune. It keeps its own network.
+        epochs, steps, minutes: One budget, which the learning-rate schedule fits.
+        validation: A share of the data, other data, or `(data, condition)`. The best model on it is returned.
+        precision: Of training: "fp32", "bf16", or "auto" for bf16 where the device has it.
+        out: The run folder; by default a new one under `runs/`. The same call on the same folder resumes.
+    """
+    run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
+    sizes = {"channels": channels, "layers": layers, "kernel": kernel, "head_channels": head_channels}
+    options = network_options(
+        arch, head, dilations, dropout, levels=levels, embedding=embedding, mixtures=mixtures, **sizes
+    )
+    options |= {"spatial": bool(spatial), "flip": bool(flip)}
+    start = PixelCNN._as_start(start)
+
+    def read(source: Source, split: str = "val") -> Data:
+        return read_data(source, size=size, split=split, progress=progress)
+
+    whole_set, encoder = read(data, "train"), condition if isinstance(condition, TextEncoder) else None
+    kind, values = _condition_of(whole_set, condition, start)
+    (training, values), held = hold_out((whole_set, values), validation, read)
+    inputs = {"data": training, "condition": values if encoder is None else encoder, "validation": held, "start": start}
+    call = {"model": PixelCNN.KIND, "conditioned_on": kind["kind"], **options, **run.identity()}
+
+    def build(kind: dict[str, Any], run: Run, encoder: TextEncoder | None) -> native.Trainer:
+        captions, counts = text.flattened(training)
+        given = captions if kind["kind"] == "caption" else _conditions.convert(values, kind, training.images.shape[1:3])
+        checkpoints = (model and model._checkpoint for model in (encoder, start))
+        return native.Trainer.pixelcnn(
+            run.for_rust(), to_json(options), training.images, to_json(kind), given, counts, *checkpoints
+        )
+
+    def preview(model: PixelCNN) -> Images:
+        if model.classes:
+            some = model.classes[:10]
+            return Images(
+                np.asarray(model.sample(4 * len(some), some * 4, seed=0, progress=False)),
+                model.config["levels"],
+                len(some),
+            )
+        first: Any = _conditions.that_came_with(training, kind) if values is None else values
+        return model.sample(
+            16 if first is None else None, None if first is None else first[:16], seed=0, progress=False
+        )
+
+    def validate(model: PixelCNN) -> dict[str, float]:
+        assert held is not None
+        return {"bits_per_dim": model.bits_per_dim(*held, progress=False)}
+
+    with RunFolder(out, call, inputs) as folder:
+        if kind["kind"] == "caption" and start is None:
+            if encoder is None:
+                # Bad options should fail now, and not after the encoder has trained.
+                native.Trainer.pixelcnn(
+                    run.for_rust(),
+                    to_json(options | {"spatial": False}),
+                    training.images,
+                    '{"kind":"none"}',
+                    None,
+                    [],
+                    None,
+                    None,
+                )
+                stretched = (
+                    dataclasses.replace(training, images=(training.images * (255 / (levels - 1))).astype(np.uint8))
+                    if levels != 256
+                    else training
+                )
+                encoder, run = (
+                    text.train_first("char-cnn-rnn", "fast", stretched, run, folder),
+                    run.share(1 - text.BUDGET_SHARE),
+                )
+            kind = {"kind": "caption", "encoder": encoder.config}
+        task = Task(PixelCNN.KIND, build(kind, run, encoder), PixelCNN, preview, held and validate, "bits_per_dim")
+        if held:
+            _check_validation(PixelCNN(task.trainer.snapshot(), run.cuda), *held)
+        return fit(task, run, folder.path())
+
+
+def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tuple[dict[str, Any], object]:
+    """The kind of condition, and its values unless they are the data's captions."""
+    fixed = start.config["condition"] if start else None
+    if condition is False or (fixed and fixed["kind"] == "none" and condition is None):
+        return fixed or {"kind": "none"}, None
+    wants_captions = (
+        fixed["kind"] == "caption" if fixed else condition is None and data.labels is None and data.captions
+    )
+    if wants_captions or isinstance(condition, TextEncoder):
+        text.captioned(data, None)
+        return fixed or {"kind": "caption"}, None
+    if condition is None and data.labels is None:
+        return fixed or {"kind": "none"}, None
+    kind, values = _conditions.describe(data.labels if condition is None else condition, len(data.images))
+    return fixed or kind, values
+
+
+def _check_validation(model: PixelCNN, data: Data, condition: object) -> None:
+    """Fails before training if the validation set does not suit the model."""
+    try:
+        images, given = model._read(data, condition)
+        if given is not None and len(given) not in (1, len(images)):
+            raise ValueError(f"there are {len(given)} conditions for {len(images)} images")
+        brightest = int(images.reshape(len(images), -1).max(1).argmax())
+        model._native.log_prob(images[brightest][None], None if given is None else given[:1], False, float)
+    except ValueError as error:
+        raise ValueError(f"validation: {error}. A condition goes in as validation=(images, condition)") from None

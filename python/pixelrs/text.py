@@ -1,0 +1,118 @@
+"""Text encoders, trained to put a caption near its image."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ._arguments import Device, choice, to_json, whole
+from ._conditions import as_texts
+from ._extension import native
+from ._model import Model
+from ._progress import reporting
+from ._training import Run, RunFolder, Task, fit, hold_out
+from .data import Data, Source, as_captions, read_data
+from .data.record import Array
+
+ARCHS = ("char-cnn", "char-cnn-rnn", "word-cnn", "word-cnn-rnn")
+RECIPES = ("fast", "paper")
+BUDGET_SHARE = 0.12  # of a call that trains an encoder before its own model
+_IMAGE_SIZE = 38
+
+
+class TextEncoder(Model):
+    """Maps a caption to a vector. Its alphabet and words are those of its training captions."""
+
+    KIND = "text-encoder"
+
+    def __init__(self, checkpoint: native.Checkpoint, cuda: int | None) -> None:
+        self._native = native.TextEncoder(checkpoint, cuda)
+        super().__init__(checkpoint, cuda)
+
+    def encode(self, captions: str | Sequence[str], *, progress: bool = True) -> Array:
+        """Unit vectors `[N,D]`, for one caption or a list. A caption of which no word is known is an error."""
+        return self._embed(as_texts(captions), True, "fp32", progress)
+
+    def _embed(self, captions: list[str], checked: bool, precision: str, progress: bool) -> Array:
+        with reporting("embedding captions", progress) as report:
+            return np.asarray(self._native.embed(captions, checked, precision, report))
+
+
+def train_text_encoder(
+    data: Source,
+    captions: object = None,
+    *,
+    arch: str = "char-cnn-rnn",
+    recipe: str = "fast",
+    layers: int | None = None,
+    start: TextEncoder | str | os.PathLike[str] | None = None,
+    epochs: float | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    batch_size: int | None = None,
+    lr: float | None = None,
+    validation: object = None,
+    seed: int = 0,
+    device: Device = "auto",
+    precision: str = "auto",
+    progress: bool = True,
+    out: str | os.PathLike[str] | None = None,
+) -> TextEncoder:
+    """Trains a text encoder on captioned images, with no download.
+
+    Args:
+        captions: One string or a list of strings for each image. By default, those that come with `data`.
+        arch: "char-cnn", "char-cnn-rnn", "word-cnn" or "word-cnn-rnn".
+        recipe: "fast" is small, with a contrastive loss. "paper" has the published widths and hinge loss.
+        layers: Recurrent layers; 1 by default.
+
+    The other options are those of `train_pixelcnn`.
+    """
+    run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
+    options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, RECIPES)}
+    options |= {"layers": None if layers is None else whole("layers", layers)}  # type: ignore[dict-item]
+    start = TextEncoder._as_start(start)
+
+    def read(source: Source, split: str = "val") -> Data:
+        return read_data(source, size=_IMAGE_SIZE, channels=3, split=split, progress=progress)
+
+    (training, _), held = hold_out((captioned(read(data, "train"), captions), None), validation, read)
+    held_data = held and captioned(*held)
+    inputs = {"data": training, "validation": held_data, "start": start}
+    with RunFolder(out, {"model": TextEncoder.KIND, **options, **run.identity()}, inputs) as folder:
+        return _fit(options, training, held_data, start, run, folder.path)
+
+
+def train_first(arch: str, recipe: str, data: Data, run: Run, folder: RunFolder) -> TextEncoder:
+    """The encoder of a call that was given none. The call's batch size and rate are for its own model."""
+    small = read_data(Data(data.images, captions=data.captions), size=_IMAGE_SIZE, channels=3)
+    run = dataclasses.replace(run.share(BUDGET_SHARE), batch_size=None, lr=None)
+    return _fit({"arch": arch, "recipe": recipe}, small, None, None, run, lambda: folder.path() / TextEncoder.KIND)
+
+
+def captioned(data: Data, captions: object) -> Data:
+    """`data` with `captions` in place of its own, if they are given."""
+    if captions is not None:
+        return dataclasses.replace(data, captions=as_captions(captions, len(data.images)), embeddings=None)
+    if data.captions is None:
+        raise ValueError("the data has no captions: pass captions, or put a .txt file beside each image")
+    return data
+
+
+def flattened(data: Data) -> tuple[list[str], list[int]]:
+    """All captions in one list, and how many of them each image owns."""
+    return [text for texts in data.captions or [] for text in texts], [len(texts) for texts in data.captions or []]
+
+
+def _fit(
+    options: object, data: Data, held: Data | None, start: TextEncoder | None, run: Run, folder: Callable[[], Path]
+) -> TextEncoder:
+    def trainer_on(data: Data, start: native.Checkpoint | None) -> native.Trainer:
+        return native.Trainer.text_encoder(run.for_rust(), to_json(options), data.images, *flattened(data), start)
+
+    trainer = trainer_on(data, start and start._checkpoint)
+    judge = held and trainer_on(held, trainer.snapshot())
+    validate = (lambda _: judge.assess(trainer)) if judge else None
+    return fit(Task("text encoder", trainer, TextEncoder, validate=validate, score="loss"), run, folder())

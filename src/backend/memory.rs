@@ -1,0 +1,39 @@
+//! CPU tensors as slices, and aligned scratch space.
+
+use aligned_vec::AVec;
+use tch::{Device, Tensor, kind::Element};
+
+fn checked<T: Element>(tensor: &Tensor) -> (*mut T, usize) {
+    assert!(tensor.device() == Device::Cpu && tensor.is_contiguous() && tensor.kind() == T::KIND);
+    match tensor.numel() {
+        0 => (std::ptr::dangling_mut(), 0),
+        count => (tensor.data_ptr().cast(), count),
+    }
+}
+
+/// The values of a contiguous CPU tensor. No other handle may write them meanwhile.
+pub fn values<T: Element>(tensor: &Tensor) -> &[T] {
+    let (start, count) = checked::<T>(tensor);
+    // SAFETY: the layout was checked, and the borrow keeps the storage alive.
+    unsafe { std::slice::from_raw_parts(start, count) }
+}
+
+/// The values of a contiguous CPU tensor that no other handle shares.
+pub fn values_mut<T: Element>(tensor: &mut Tensor) -> &mut [T] {
+    let (start, count) = checked::<T>(tensor);
+    // SAFETY: as in `values`; callers pass tensors that they have just made.
+    unsafe { std::slice::from_raw_parts_mut(start, count) }
+}
+
+/// Floats that start on a cache line.
+pub type Scratch = AVec<f32>;
+
+pub fn zeros(count: usize) -> Scratch {
+    let mut scratch = Scratch::with_capacity(0, count);
+    // SAFETY: the capacity is `count`, and zero bytes are zero floats.
+    unsafe {
+        scratch.as_mut_ptr().write_bytes(0, count);
+        scratch.set_len(count);
+    }
+    scratch
+}

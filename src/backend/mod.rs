@@ -1,0 +1,6 @@
+//! Foreign calls, raw tensor memory and SIMD.
+
+pub mod memory;
+pub mod shim;
+pub mod simd;
+pub mod threads;

@@ -1,0 +1,91 @@
+// The parts of libtorch that tch does not bind. shim.rs declares and documents each function.
+// Those that can fail return a message for the caller to free, or null.
+
+#include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/leaky_relu.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <cstring>
+#include <memory>
+
+namespace {
+
+using torch::autograd::variable_list;
+using Backward = bool (*)(void* state, const at::Tensor* upstream, const bool* wanted, at::Tensor** gradients);
+using Release = void (*)(void* state);
+
+struct RustBackward final : torch::autograd::Node {
+  RustBackward(void* state, Backward backward, Release release) : state(state, release), backward(backward) {}
+
+  variable_list apply(variable_list&& upstream) override {
+    TORCH_CHECK(state, "backward ran twice through a native kernel");
+    const size_t count = num_outputs();
+    variable_list gradients(count);
+    if (!upstream[0].defined()) return gradients;
+    auto wanted = std::make_unique<bool[]>(count);
+    std::vector<at::Tensor*> slots;
+    for (size_t k = 0; k < count; ++k) {
+      wanted[k] = task_should_compute_output(k);
+      slots.push_back(&gradients[k]);
+    }
+    TORCH_CHECK(backward(state.get(), &upstream[0], wanted.get(), slots.data()), "a native backward kernel failed");
+    return gradients;
+  }
+
+  void release_variables() override { state.reset(); }
+
+  std::unique_ptr<void, Release> state;
+  Backward backward;
+};
+
+struct Isolation {
+  c10::InferenceMode inference{false};
+  c10::impl::ExcludeDispatchKeyGuard autocast{c10::autocast_dispatch_keyset};
+};
+
+template <typename Work>
+char* guarded(Work work) {
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return strdup(error.what());
+  }
+}
+
+}  // namespace
+
+extern "C" {
+
+bool pixelrs_grad_enabled() { return at::GradMode::is_enabled(); }
+
+Isolation* pixelrs_isolate() { return new Isolation; }
+
+void pixelrs_restore(Isolation* isolation) { delete isolation; }
+
+void pixelrs_assign(at::Tensor* slot, const at::Tensor* value) { *slot = *value; }
+
+char* pixelrs_record(const at::Tensor* output, const at::Tensor* const* inputs, size_t count, void* state,
+                     Backward backward, Release release) {
+  return guarded([&] {
+    auto node = std::make_shared<RustBackward>(state, backward, release);
+    variable_list sources;
+    for (size_t k = 0; k < count; ++k) sources.push_back(*inputs[k]);
+    node->set_next_edges(torch::autograd::collect_next_edges(sources));
+    torch::autograd::set_history(*output, node);
+  });
+}
+
+char* pixelrs_leaky_relu(at::Tensor* slot, const at::Tensor* input, double slope) {
+  return guarded([&] { *slot = at::leaky_relu(*input, slope); });
+}
+
+char* pixelrs_adamw(const at::Tensor* values, const at::Tensor* gradient, const at::Tensor* mean,
+                    const at::Tensor* square, const at::Tensor* step, double rate, double beta1, double beta2,
+                    double decay) {
+  return guarded([&] {
+    at::_fused_adamw_({*values}, {*gradient}, {*mean}, {*square}, {}, {*step}, rate, beta1, beta2, decay, 1e-8, false,
+                      false);
+  });
+}
+}

@@ -1,0 +1,136 @@
+//! Safe wrappers of `shim.cpp`: custom autograd, and operations that tch leaves out.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+type Handle = *const C_tensor;
+
+unsafe extern "C" {
+    fn pixelrs_grad_enabled() -> bool;
+    fn pixelrs_isolate() -> *mut c_void;
+    fn pixelrs_restore(isolation: *mut c_void);
+    fn pixelrs_assign(slot: *mut C_tensor, value: Handle);
+    fn pixelrs_record(
+        output: Handle,
+        inputs: *const Handle,
+        count: usize,
+        state: *mut c_void,
+        backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *const bool, *const *mut C_tensor) -> bool,
+        release: unsafe extern "C" fn(*mut c_void),
+    ) -> *mut c_char;
+    fn pixelrs_leaky_relu(slot: *mut C_tensor, input: Handle, slope: f64) -> *mut c_char;
+    fn pixelrs_adamw(
+        values: Handle,
+        gradient: Handle,
+        mean: Handle,
+        square: Handle,
+        step: Handle,
+        rate: f64,
+        beta1: f64,
+        beta2: f64,
+        decay: f64,
+    ) -> *mut c_char;
+    fn free(pointer: *mut c_char);
+}
+
+/// Panics with a C++ exception's message, as tch's own operations do.
+///
+/// # Safety
+/// `failure` is null or a string that the shim allocated.
+unsafe fn raise(failure: *mut c_char) {
+    if !failure.is_null() {
+        let message = unsafe { CStr::from_ptr(failure) }.to_string_lossy().into_owned();
+        unsafe { free(failure) };
+        panic!("{message}");
+    }
+}
+
+/// Runs `work` with gradients on, and autocast and inference mode off. The thread's modes return even after a panic.
+pub fn isolated<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(*mut c_void);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            // SAFETY: made below, on this thread, and dropped once.
+            unsafe { pixelrs_restore(self.0) }
+        }
+    }
+    // SAFETY: changes only this thread's modes.
+    let _restore = Restore(unsafe { pixelrs_isolate() });
+    work()
+}
+
+/// Whether autograd wants a history for a function of `inputs`.
+pub fn is_recording(inputs: &[&Tensor]) -> bool {
+    // SAFETY: reads a thread-local flag.
+    let enabled = unsafe { pixelrs_grad_enabled() };
+    enabled && inputs.iter().any(|input| input.requires_grad())
+}
+
+type Gradients = Vec<Option<Tensor>>;
+
+struct Recorded {
+    inputs: usize,
+    backward: Box<dyn Fn(&Tensor, &[bool]) -> Gradients + Send>,
+}
+
+/// Makes `output` differentiable, once. `backward(upstream, wanted)` returns one gradient per input.
+/// It may hold `output` only detached, or the graph would keep itself alive.
+pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[bool]) -> Gradients + Send + 'static) {
+    unsafe extern "C" fn call(
+        state: *mut c_void,
+        upstream: *mut C_tensor,
+        wanted: *const bool,
+        slots: *const *mut C_tensor,
+    ) -> bool {
+        // SAFETY: `state` is the box made below, and the shim passes one flag and one slot per input.
+        catch_unwind(AssertUnwindSafe(|| unsafe {
+            let recorded = &*state.cast::<Recorded>();
+            let wanted = std::slice::from_raw_parts(wanted, recorded.inputs);
+            let gradients = (recorded.backward)(&Tensor::clone_from_ptr(upstream), wanted);
+            for (&slot, gradient) in std::slice::from_raw_parts(slots, recorded.inputs).iter().zip(gradients) {
+                if let Some(gradient) = gradient {
+                    pixelrs_assign(slot, gradient.as_ptr());
+                }
+            }
+        }))
+        .is_ok()
+    }
+    unsafe extern "C" fn release(state: *mut c_void) {
+        // SAFETY: the shim releases the box once.
+        drop(unsafe { Box::from_raw(state.cast::<Recorded>()) });
+    }
+
+    let handles: Vec<Handle> = inputs.iter().map(|input| input.as_ptr()).collect();
+    let state = Box::into_raw(Box::new(Recorded { inputs: inputs.len(), backward: Box::new(backward) }));
+    // SAFETY: the handles outlive the call, and the shim takes the box.
+    unsafe { raise(pixelrs_record(output.as_ptr(), handles.as_ptr(), handles.len(), state.cast(), call, release)) }
+}
+
+/// tch binds this operation only with a slope of 0.01.
+pub fn leaky_relu(input: &Tensor, slope: f64) -> Tensor {
+    let mut output = Tensor::new();
+    // SAFETY: the handles outlive the call.
+    unsafe { raise(pixelrs_leaky_relu(output.as_mut_ptr(), input.as_ptr(), slope)) };
+    output
+}
+
+/// One AdamW update in place, over contiguous tensors of one shape. `step` is a float scalar that counts from 1.
+pub fn adamw(
+    values: &Tensor,
+    gradient: &Tensor,
+    moments: [&Tensor; 2],
+    step: &Tensor,
+    rate: f64,
+    betas: [f64; 2],
+    decay: f64,
+) {
+    let [mean, square] = moments.map(Tensor::as_ptr);
+    let [beta1, beta2] = betas;
+    // SAFETY: the handles outlive the call.
+    unsafe {
+        raise(pixelrs_adamw(values.as_ptr(), gradient.as_ptr(), mean, square, step.as_ptr(), rate, beta1, beta2, decay))
+    }
+}

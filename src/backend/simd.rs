@@ -1,0 +1,319 @@
+//! SIMD chosen at run time. A kernel is written once over `Machine`: an instruction set with a storage type.
+//!
+//! Vector code is fast only when inlined into `Machine::vectorize`, hence `inline(always)` throughout.
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::Pod;
+use pulp::{Arch, Simd, WithSimd};
+use tch::Kind;
+
+/// A vector of floats.
+#[derive(Clone, Copy)]
+pub struct Lanes<S: Simd>(S, S::f32s);
+
+macro_rules! operator {
+    ($name:ident, $method:ident, $simd:ident) => {
+        impl<S: Simd> $name for Lanes<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(self.0, self.0.$simd(self.1, other.1))
+            }
+        }
+        impl<S: Simd> $name<f32> for Lanes<S> {
+            type Output = Self;
+            #[inline(always)]
+            fn $method(self, other: f32) -> Self {
+                self.$method(self.splat(other))
+            }
+        }
+    };
+}
+operator!(Add, add, add_f32s);
+operator!(Sub, sub, sub_f32s);
+operator!(Mul, mul, mul_f32s);
+operator!(Div, div, div_f32s);
+
+impl<S: Simd> Lanes<S> {
+    #[inline(always)]
+    fn splat(self, value: f32) -> Self {
+        Self(self.0, self.0.splat_f32s(value))
+    }
+
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self(self.0, self.0.mul_add_e_f32s(self.1, factor.1, addend.1))
+    }
+
+    #[inline(always)]
+    pub fn max(self, other: Self) -> Self {
+        // x86 returns the second operand on NaN, so a NaN in `self` survives.
+        Self(self.0, self.0.max_f32s(other.1, self.1))
+    }
+
+    /// `self` where `test` is positive, else zero.
+    #[inline(always)]
+    pub fn where_positive(self, test: Self) -> Self {
+        let (simd, zero) = (self.0, self.splat(0.0).1);
+        Self(simd, simd.select_f32s(simd.greater_than_f32s(test.1, zero), self.1, zero))
+    }
+
+    #[inline(always)]
+    pub fn total(self) -> f32 {
+        self.0.reduce_sum_f32s(self.1)
+    }
+
+    #[inline(always)]
+    pub fn largest(self) -> f32 {
+        self.0.reduce_max_f32s(self.1)
+    }
+
+    /// e^x to fp32 rounding, with x clamped to [-60, 60] so that later products stay clear of subnormals.
+    #[inline(always)]
+    pub fn exp(self) -> Self {
+        // Adding this rounds to an integer n, and leaves n + 127, the exponent bits of 2^n, at the low end.
+        const ROUND: f32 = 12_582_912.0 + 127.0;
+        const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+        let simd = self.0;
+        let x = Self(simd, simd.min_f32s(self.splat(60.0).1, self.1)).max(self.splat(-60.0));
+        let rounded = x.mul_add(self.splat(std::f32::consts::LOG2_E), self.splat(ROUND));
+        let n = rounded - ROUND;
+        let rest = n.mul_add(self.splat(-LN_2[1]), n.mul_add(self.splat(-LN_2[0]), x));
+        let mut series = self.splat(1.0 / 720.0);
+        for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = series.mul_add(rest, self.splat(term));
+        }
+        let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded.1), simd.splat_u32s(23));
+        series * Self(simd, simd.transmute_f32s_u32s(power))
+    }
+
+    #[inline(always)]
+    pub fn sigmoid(self) -> Self {
+        self.splat(1.0) / ((self * -1.0).exp() + 1.0)
+    }
+
+    #[inline(always)]
+    pub fn tanh(self) -> Self {
+        self.splat(2.0) / ((self * -2.0).exp() + 1.0) - 1.0
+    }
+}
+
+/// Loads take the first lanes of a slice and fill the rest with zeros; stores write as many lanes as fit.
+pub trait Machine: Copy + Send + Sync {
+    type Simd: Simd;
+    /// How activations are stored. Sums are always f32.
+    type Element: tch::kind::Element + Pod + Send + Sync;
+    const LANES: usize = Self::Simd::F32_LANES;
+    /// Elements in a 32-bit word, the unit that `dot` multiplies.
+    const PER_WORD: usize = 4 / size_of::<Self::Element>();
+
+    fn simd(self) -> Self::Simd;
+    /// Runs `work` with this machine's instructions enabled.
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
+    fn load(self, source: &[Self::Element]) -> Lanes<Self::Simd>;
+    fn store(self, target: &mut [Self::Element], values: Lanes<Self::Simd>);
+    /// Words whose elements come from `first` and, where a word holds two, `second`.
+    fn words(self, first: &[Self::Element], second: &[Self::Element]) -> Lanes<Self::Simd>;
+    /// `sum` plus the dot product of each pair of words.
+    fn dot(self, a: Lanes<Self::Simd>, b: Lanes<Self::Simd>, sum: Lanes<Self::Simd>) -> Lanes<Self::Simd>;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Lanes<Self::Simd> {
+        Lanes(self.simd(), self.simd().splat_f32s(value))
+    }
+
+    #[inline(always)]
+    fn load_f32(self, source: &[f32]) -> Lanes<Self::Simd> {
+        match source.get(..Self::LANES) {
+            Some(full) => Lanes(self.simd(), bytemuck::pod_read_unaligned(bytemuck::cast_slice(full))),
+            None => Lanes(self.simd(), self.simd().partial_load_f32s(source)),
+        }
+    }
+
+    #[inline(always)]
+    fn store_f32(self, target: &mut [f32], values: Lanes<Self::Simd>) {
+        match target.get_mut(..Self::LANES) {
+            Some(full) => full.copy_from_slice(bytemuck::cast_slice(&[values.1])),
+            None => self.simd().partial_store_f32s(target, values.1),
+        }
+    }
+
+    /// Where each vector of a `count`-long slice starts.
+    #[inline(always)]
+    fn starts(self, count: usize) -> impl Iterator<Item = usize> {
+        (0..count.div_ceil(Self::LANES)).map(|vector| vector * Self::LANES)
+    }
+}
+
+/// f32 storage, on any instruction set.
+#[derive(Clone, Copy)]
+pub struct Float<S>(pub S);
+
+impl<S: Simd> Machine for Float<S> {
+    type Simd = S;
+    type Element = f32;
+
+    #[inline(always)]
+    fn simd(self) -> S {
+        self.0
+    }
+
+    #[inline(always)]
+    fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+        self.0.vectorize(work)
+    }
+
+    #[inline(always)]
+    fn load(self, source: &[f32]) -> Lanes<S> {
+        self.load_f32(source)
+    }
+
+    #[inline(always)]
+    fn store(self, target: &mut [f32], values: Lanes<S>) {
+        self.store_f32(target, values);
+    }
+
+    #[inline(always)]
+    fn words(self, first: &[f32], _: &[f32]) -> Lanes<S> {
+        self.load_f32(first)
+    }
+
+    #[inline(always)]
+    fn dot(self, a: Lanes<S>, b: Lanes<S>, sum: Lanes<S>) -> Lanes<S> {
+        a.mul_add(b, sum)
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod brain {
+    use std::arch::x86_64::*;
+    use std::mem::transmute;
+
+    use half::bf16;
+    use pulp::{bytemuck::cast, x86::V4};
+
+    use super::{Lanes, Machine};
+
+    /// bf16 storage on AVX-512, whose dot product does two multiplications a lane.
+    /// A value proves that the processor has the instructions, which makes the intrinsics below safe.
+    #[derive(Clone, Copy)]
+    pub struct Bf16(V4);
+
+    impl Bf16 {
+        pub fn detect() -> Option<Self> {
+            V4::try_new().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+        }
+
+        /// Each element in the low half of a lane.
+        #[inline(always)]
+        fn widen(self, source: &[bf16]) -> __m512i {
+            // SAFETY: only lanes inside `source` are read.
+            unsafe {
+                _mm512_cvtepu16_epi32(match source.len() {
+                    16.. => _mm256_loadu_epi16(source.as_ptr().cast()),
+                    count => _mm256_maskz_loadu_epi16((1 << count) - 1, source.as_ptr().cast()),
+                })
+            }
+        }
+    }
+
+    impl Machine for Bf16 {
+        type Simd = V4;
+        type Element = bf16;
+
+        #[inline(always)]
+        fn simd(self) -> V4 {
+            self.0
+        }
+
+        #[inline(always)]
+        fn vectorize<R>(self, work: impl FnOnce() -> R) -> R {
+            #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx512bf16,bmi1,bmi2,lzcnt,fma")]
+            fn enabled<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            unsafe { enabled(work) }
+        }
+
+        #[inline(always)]
+        fn load(self, source: &[bf16]) -> Lanes<V4> {
+            Lanes(self.0, cast(unsafe { _mm512_slli_epi32::<16>(self.widen(source)) }))
+        }
+
+        #[inline(always)]
+        fn store(self, target: &mut [bf16], values: Lanes<V4>) {
+            // SAFETY: only lanes inside `target` are written.
+            unsafe {
+                let narrow = transmute::<__m256bh, __m256i>(_mm512_cvtneps_pbh(cast(values.1)));
+                match target.len() {
+                    16.. => _mm256_storeu_epi16(target.as_mut_ptr().cast(), narrow),
+                    count => _mm256_mask_storeu_epi16(target.as_mut_ptr().cast(), (1 << count) - 1, narrow),
+                }
+            }
+        }
+
+        #[inline(always)]
+        fn words(self, first: &[bf16], second: &[bf16]) -> Lanes<V4> {
+            Lanes(self.0, cast(unsafe { _mm512_or_si512(self.widen(first), cast(self.load(second).1)) }))
+        }
+
+        #[inline(always)]
+        fn dot(self, a: Lanes<V4>, b: Lanes<V4>, sum: Lanes<V4>) -> Lanes<V4> {
+            unsafe {
+                let (a, b) = (transmute::<__m512, __m512bh>(cast(a.1)), transmute::<__m512, __m512bh>(cast(b.1)));
+                Lanes(self.0, cast(_mm512_dpbf16_ps(cast(sum.1), a, b)))
+            }
+        }
+    }
+}
+
+/// Work that runs on any machine.
+pub trait Kernel {
+    type Output;
+    fn run<M: Machine>(self, machine: M) -> Self::Output;
+}
+
+/// A machine picked at run time.
+#[derive(Clone, Copy)]
+pub enum Target {
+    Float(Arch),
+    #[cfg(target_arch = "x86_64")]
+    Bf16(brain::Bf16),
+}
+
+impl Target {
+    /// The fastest machine for `kind`, if this processor has one.
+    pub fn best(kind: Kind) -> Option<Self> {
+        match kind {
+            Kind::Float => Some(Self::Float(Arch::new())),
+            #[cfg(target_arch = "x86_64")]
+            Kind::BFloat16 => brain::Bf16::detect().map(Self::Bf16),
+            _ => None,
+        }
+    }
+
+    pub fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        struct OnFloats<K>(K);
+        impl<K: Kernel> WithSimd for OnFloats<K> {
+            type Output = K::Output;
+            fn with_simd<S: Simd>(self, simd: S) -> K::Output {
+                self.0.run(Float(simd))
+            }
+        }
+        match self {
+            Self::Float(arch) => arch.dispatch(OnFloats(kernel)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Bf16(machine) => kernel.run(machine),
+        }
+    }
+}
+
+/// Every instruction set that this processor can run, the portable one included.
+#[cfg(test)]
+pub fn instruction_sets() -> Vec<Arch> {
+    let mut sets = vec![Arch::Scalar, Arch::new()];
+    #[cfg(target_arch = "x86_64")]
+    sets.extend(pulp::x86::V3::try_new().map(Arch::V3));
+    sets
+}

@@ -1,0 +1,263 @@
+//! The one matrix product behind convolutions, their gradients and the sampler.
+//!
+//! The left matrix is never built: a `Gather` says where its rows lie. Every output sums its terms in the same order
+//! whatever the number of rows, which is why a sampled image does not depend on its batch.
+
+use std::ops::Range;
+
+use crate::backend::memory::{self, Scratch};
+use crate::backend::simd::Machine;
+
+/// The left matrix, as addresses of words. Each row is a series of runs; a run's words lie `step` apart.
+pub struct Gather {
+    rows: usize,
+    step: usize,
+    lengths: Vec<usize>,
+    /// `[runs, rows]`
+    starts: Vec<usize>,
+    /// One past the last word addressed.
+    extent: usize,
+}
+
+impl Gather {
+    pub fn new(rows: usize, step: usize) -> Self {
+        Self { rows, step, lengths: Vec::new(), starts: Vec::new(), extent: 0 }
+    }
+
+    /// Starts again with no runs, keeping the memory.
+    pub fn reset(&mut self, rows: usize) {
+        (self.rows, self.extent) = (rows, 0);
+        self.lengths.clear();
+        self.starts.clear();
+    }
+
+    /// Appends a run of `length` words to every row.
+    #[inline]
+    pub fn push(&mut self, length: usize, starts: impl IntoIterator<Item = usize>) {
+        let mut last = 0;
+        self.starts.extend(starts.into_iter().inspect(|&start| last = last.max(start)));
+        self.lengths.push(length);
+        assert!(length > 0 && self.starts.len() == self.lengths.len() * self.rows);
+        self.extent = self.extent.max(last.saturating_add((length - 1) * self.step + 1));
+    }
+}
+
+/// The right matrix, in words, cut into panels of a few vectors' width that the kernel reads straight through.
+pub struct Panels {
+    words: Scratch,
+    depth: usize,
+    columns: usize,
+    /// `columns` rounded up to whole vectors: the row length of a product.
+    pub stride: usize,
+}
+
+/// Vectors across a full panel: with six rows of sums, they fill the registers.
+const fn panel_vectors<M: Machine>() -> usize {
+    if <M::Simd as pulp::Simd>::REGISTER_COUNT >= 32 { 4 } else { 2 }
+}
+
+/// The columns of each panel.
+#[inline(always)]
+fn panels<M: Machine>(stride: usize) -> impl Iterator<Item = Range<usize>> {
+    let full = panel_vectors::<M>() * M::LANES;
+    (0..stride.div_ceil(full)).map(move |panel| panel * full..stride.min((panel + 1) * full))
+}
+
+impl Panels {
+    pub fn new<M: Machine>(columns: usize) -> Self {
+        Self { words: memory::zeros(0), depth: 0, columns, stride: columns.next_multiple_of(M::LANES) }
+    }
+
+    /// Packs matrices of `columns` columns, one below the other. Each is padded with zero rows to whole words.
+    pub fn of<'a, M: Machine>(machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>, columns: usize) -> Self {
+        let mut panels = Self::new::<M>(columns);
+        panels.fill(machine, blocks);
+        panels
+    }
+
+    /// As `of`, in this one's memory.
+    pub fn fill<'a, M: Machine>(&mut self, machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>) {
+        let columns = self.columns;
+        let words = blocks.into_iter().flat_map(|block| block.chunks(M::PER_WORD * columns));
+        self.fill_rows(machine, &words.map(|rows| rows.split_at(columns)).collect::<Vec<_>>());
+    }
+
+    /// Packs one row of words from each pair of rows. See `Machine::words`.
+    pub fn fill_rows<M: Machine>(&mut self, machine: M, rows: &[Pair<M::Element>]) {
+        self.depth = rows.len();
+        if self.words.len() < rows.len() * self.stride {
+            self.words = memory::zeros(rows.len() * self.stride);
+        }
+        let (stride, words) = (self.stride, &mut self.words[..]);
+        machine.vectorize(
+            #[inline(always)]
+            || {
+                for (row, (first, second)) in rows.iter().enumerate() {
+                    for panel in panels::<M>(stride) {
+                        let target = &mut words[panel.start * rows.len() + row * panel.len()..][..panel.len()];
+                        interleave(machine, &first[panel.start..], second.get(panel.start..).unwrap_or(&[]), target);
+                    }
+                }
+            },
+        );
+    }
+
+    /// As `of`, for the transpose of each block: a block has `columns` rows.
+    pub fn of_transposed<M: Machine>(blocks: &[&[M::Element]], columns: usize) -> Self {
+        let (mut packed, length) = (Self::new::<M>(columns), blocks[0].len() / columns);
+        let (each, mut padded) = (length.div_ceil(M::PER_WORD), Vec::new());
+        packed.depth = blocks.len() * each;
+        packed.words = memory::zeros(packed.depth * packed.stride);
+        for (index, block) in blocks.iter().enumerate() {
+            let words: &[f32] = bytemuck::try_cast_slice(block)
+                .ok()
+                .filter(|_| length.is_multiple_of(M::PER_WORD))
+                .unwrap_or_else(|| {
+                    padded.resize(columns * each, 0.0);
+                    spread(block, length, bytemuck::cast_slice_mut(&mut padded), each * M::PER_WORD);
+                    &padded
+                });
+            for panel in panels::<M>(packed.stride) {
+                let target =
+                    &mut packed.words[panel.start * packed.depth + index * each * panel.len()..][..each * panel.len()];
+                let source = &words[panel.start * each..panel.end.min(columns) * each];
+                for (row, target) in target.chunks_exact_mut(panel.len()).enumerate() {
+                    target.iter_mut().zip(source[row..].iter().step_by(each)).for_each(|(to, from)| *to = *from);
+                }
+            }
+        }
+        packed
+    }
+}
+
+/// Two rows whose elements share words. The second is ignored in f32, and either may be empty for zeros.
+pub type Pair<'a, T> = (&'a [T], &'a [T]);
+
+/// Fills `target` with the words of a pair of rows.
+#[inline(always)]
+pub fn interleave<M: Machine>(machine: M, first: &[M::Element], second: &[M::Element], target: &mut [f32]) {
+    for at in machine.starts(target.len()) {
+        let words = machine.words(first.get(at..).unwrap_or(&[]), second.get(at..).unwrap_or(&[]));
+        machine.store_f32(&mut target[at..], words);
+    }
+}
+
+/// Copies rows of `length` to the starts of rows of `stride`.
+pub fn spread<T: Copy>(source: &[T], length: usize, target: &mut [T], stride: usize) {
+    if length == stride {
+        return target[..source.len()].copy_from_slice(source);
+    }
+    for (from, to) in source.chunks_exact(length).zip(target.chunks_exact_mut(stride)) {
+        to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+    }
+}
+
+/// Adds `rows` of the product of `gather` (over `words`) and `right` to `sums`, `[rows.len(), right.stride]`.
+pub fn multiply<M: Machine>(
+    machine: M,
+    words: &[f32],
+    gather: &Gather,
+    rows: Range<usize>,
+    right: &Panels,
+    sums: &mut [f32],
+) {
+    assert!(gather.extent <= words.len() && rows.end <= gather.rows && sums.len() >= rows.len() * right.stride);
+    assert!(gather.lengths.iter().sum::<usize>() == right.depth && right.stride.is_multiple_of(M::LANES));
+    let roomy = panel_vectors::<M>() == 4;
+    for panel in panels::<M>(right.stride) {
+        let vectors = panel.len() / M::LANES;
+        let mut row = rows.start;
+        while row < rows.end {
+            let tile = Tile {
+                words,
+                gather,
+                row,
+                panel: &right.words[panel.start * right.depth..][..panel.len() * right.depth],
+                sums: &mut sums[(row - rows.start) * right.stride + panel.start..],
+                stride: right.stride,
+            };
+            // Narrow panels take more rows, to keep enough independent sums in flight.
+            row += match (vectors, rows.end - row) {
+                (1, 12..) => tile.run::<M, 12, 1>(machine),
+                (2, 8..) if roomy => tile.run::<M, 8, 2>(machine),
+                (1, left) => tile.up_to_six_rows::<M, 1>(machine, left),
+                (2, left) => tile.up_to_six_rows::<M, 2>(machine, left),
+                (3, left) if roomy => tile.up_to_six_rows::<M, 3>(machine, left),
+                (4, left) if roomy => tile.up_to_six_rows::<M, 4>(machine, left),
+                _ => unreachable!("a panel is at most `panel_vectors` wide"),
+            };
+        }
+    }
+}
+
+/// A block of the product that stays in registers.
+struct Tile<'a> {
+    words: &'a [f32],
+    gather: &'a Gather,
+    row: usize,
+    panel: &'a [f32],
+    sums: &'a mut [f32],
+    stride: usize,
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    fn up_to_six_rows<M: Machine, const VECTORS: usize>(self, machine: M, left: usize) -> usize {
+        match left {
+            1 => self.run::<M, 1, VECTORS>(machine),
+            2 => self.run::<M, 2, VECTORS>(machine),
+            3 => self.run::<M, 3, VECTORS>(machine),
+            // Seven and eight split evenly, since one or two rows alone cannot hide the latency.
+            4 | 7 | 8 => self.run::<M, 4, VECTORS>(machine),
+            5 => self.run::<M, 5, VECTORS>(machine),
+            _ => self.run::<M, 6, VECTORS>(machine),
+        }
+    }
+
+    /// Returns the number of rows done.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    fn run<M: Machine, const ROWS: usize, const VECTORS: usize>(self, machine: M) -> usize {
+        let Tile { words, gather, row, panel, sums, stride } = self;
+        // SAFETY: `multiply` checked the gather against `words` and the panel's depth, and the size of `sums`.
+        machine.vectorize(
+            #[inline(always)]
+            move || unsafe {
+                let mut tile = [[machine.splat(0.0); VECTORS]; ROWS];
+                for r in 0..ROWS {
+                    for v in 0..VECTORS {
+                        let at = r * stride + v * M::LANES;
+                        tile[r][v] = machine.load_f32(sums.get_unchecked(at..at + M::LANES));
+                    }
+                }
+                let mut right = panel.as_ptr();
+                for (run, &length) in gather.lengths.iter().enumerate() {
+                    let mut left = [words.as_ptr(); ROWS];
+                    for r in 0..ROWS {
+                        left[r] = left[r].add(*gather.starts.get_unchecked(run * gather.rows + row + r));
+                    }
+                    for k in 0..length {
+                        let mut columns = [machine.splat(0.0); VECTORS];
+                        for v in 0..VECTORS {
+                            columns[v] = machine.load_f32(std::slice::from_raw_parts(right, M::LANES));
+                            right = right.add(M::LANES);
+                        }
+                        for r in 0..ROWS {
+                            let word = machine.splat(*left[r].add(k * gather.step));
+                            for v in 0..VECTORS {
+                                tile[r][v] = machine.dot(word, columns[v], tile[r][v]);
+                            }
+                        }
+                    }
+                }
+                for r in 0..ROWS {
+                    for v in 0..VECTORS {
+                        let at = r * stride + v * M::LANES;
+                        machine.store_f32(sums.get_unchecked_mut(at..at + M::LANES), tile[r][v]);
+                    }
+                }
+            },
+        );
+        ROWS
+    }
+}

@@ -1,0 +1,170 @@
+//! The gradients of a strided convolution's sum, bias and weight.
+
+use tch::{Device, Kind, Tensor};
+
+use super::activation::Activation;
+use super::matmul::{Gather, Panels, interleave, multiply};
+use super::strided::{Regions, stride_of};
+use super::{last, part, part_mut, split};
+use crate::backend::memory::{values, values_mut};
+use crate::backend::simd::{Kernel, Machine};
+use crate::backend::threads;
+
+pub struct ThroughActivation<'a> {
+    pub upstream: &'a Tensor,
+    /// The layer's output.
+    pub saved: &'a Tensor,
+    pub activation: Activation,
+    /// Present if the bias wants a gradient.
+    pub bias_size: Option<&'a [i64]>,
+}
+
+impl Kernel for ThroughActivation<'_> {
+    /// The gradients of the sum and of the bias.
+    type Output = (Tensor, Option<Tensor>);
+
+    fn run<M: Machine>(self, machine: M) -> Self::Output {
+        let Self { upstream: whole, saved, activation, bias_size } = self;
+        let is_identity = activation == Activation::Identity;
+        if is_identity && bias_size.is_none() {
+            return (whole.shallow_clone(), None);
+        }
+        let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| whole.size()[axis] as usize);
+        let side = bias_size.map_or(0, |size| size[1]);
+        let mut of_sum = if is_identity { Tensor::empty(0, (whole.kind(), Device::Cpu)) } else { whole.empty_like() };
+        let mut of_bias = Tensor::zeros([count as i64, side, side, columns as i64], (Kind::Float, Device::Cpu));
+        let (upstream, saved) = (values::<M::Element>(whole), values::<M::Element>(saved));
+        let regions = Regions::new(&[1, side], [height, width]);
+        let images =
+            split(values_mut::<M::Element>(&mut of_sum), count).zip(split(values_mut::<f32>(&mut of_bias), count));
+        threads::fold(
+            images,
+            || (),
+            |(), image, (of_sum, of_bias)| {
+                machine.vectorize(
+                    #[inline(always)]
+                    || {
+                        for y in 0..height {
+                            let row = |all| part(all, image * height + y, width * columns);
+                            let mut of_row = row(upstream);
+                            if !is_identity {
+                                activation.backward(machine, of_row, row(saved), part_mut(of_sum, y, width * columns));
+                                of_row = part(of_sum, y, width * columns);
+                            }
+                            for (x, pixel) in of_row.chunks_exact(columns).enumerate().filter(|_| side > 0) {
+                                let total = part_mut(of_bias, regions.row(0, y, x), columns);
+                                for at in machine.starts(columns) {
+                                    let sum = machine.load_f32(&total[at..]) + machine.load(&pixel[at..]);
+                                    machine.store_f32(&mut total[at..], sum);
+                                }
+                            }
+                        }
+                    },
+                );
+            },
+        );
+        (if is_identity { whole.shallow_clone() } else { of_sum }, bias_size.map(|size| of_bias.sum_to_size(size)))
+    }
+}
+
+/// `[k, k, fine channels, coarse channels]`, from one side's activations and the other's gradient.
+/// The product runs over pixels, so a word holds the same value of neighbouring images.
+pub struct WeightGradient<'a> {
+    pub fine: &'a Tensor,
+    pub coarse: &'a Tensor,
+    pub kernel: usize,
+}
+
+/// Coarse pixels in one product: a panel of them fits the first-level cache.
+const DEPTH: usize = 128;
+
+fn largest_divisor(of: usize, most: usize) -> usize {
+    (1..=most.min(of)).rfind(|divisor| of.is_multiple_of(*divisor)).unwrap_or(1)
+}
+
+impl Kernel for WeightGradient<'_> {
+    type Output = Tensor;
+
+    fn run<M: Machine>(self, machine: M) -> Tensor {
+        let Self { fine, coarse, kernel } = self;
+        let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| coarse.size()[axis] as usize);
+        let (channels, step, border) = (last(fine), stride_of(kernel), usize::from(kernel > 1));
+        let (fine, coarse) = (values::<M::Element>(fine), values::<M::Element>(coarse));
+        let groups = count.div_ceil(M::PER_WORD);
+        let pair = |all: &'_ [M::Element], group: usize, pixel: usize, size: usize| {
+            let start = |image: usize| image * (all.len() / count) + pixel * size;
+            [0, 1].map(|image| start(group * M::PER_WORD + image)).map(|start| start..start + size)
+        };
+
+        // An odd number of cache lines in a pixel spreads a column of them over the cache's sets.
+        let pixel_words = if channels.is_multiple_of(32) { channels + 16 } else { channels };
+        let (fine_rows, fine_width) = (height * step + 2 * border, width * step);
+        let row_words = (fine_width + 2 * border) * pixel_words;
+        let mut paired = Tensor::empty((groups * fine_rows * row_words) as i64, (Kind::Float, Device::Cpu));
+        threads::fold(
+            values_mut::<f32>(&mut paired).chunks_mut(row_words),
+            || (),
+            |(), row, target| {
+                let (group, y) = (row / fine_rows, (row % fine_rows).wrapping_sub(border));
+                machine.vectorize(
+                    #[inline(always)]
+                    || {
+                        let rows = (y < height * step)
+                            .then(|| pair(fine, group, y, fine_width * channels))
+                            .unwrap_or_default();
+                        let [first, second] = rows.map(|row| fine.get(row).unwrap_or(&[]));
+                        for (x, target) in target.chunks_exact_mut(pixel_words).enumerate() {
+                            let start = x.checked_sub(border).map_or(usize::MAX, |x| x * channels);
+                            interleave(
+                                machine,
+                                first.get(start..).unwrap_or(&[]),
+                                second.get(start..).unwrap_or(&[]),
+                                &mut target[..channels],
+                            );
+                        }
+                    },
+                );
+            },
+        );
+        let paired = values::<f32>(&paired);
+
+        // Equal chunks of lines, so that one gather serves them all: part of an image, or several whole ones.
+        let rows = largest_divisor(height, DEPTH / width);
+        let lines = if rows == height { rows * largest_divisor(groups, DEPTH / (height * width)) } else { rows };
+        let start_of = |line: usize| (line / height * fine_rows + line % height * step) * row_words;
+        let chunks = threads::map((0..groups * height).step_by(lines), |first| {
+            let pixels = (first * width..(first + lines) * width).map(|pixel| {
+                let [first, second] = pair(coarse, pixel / (height * width), pixel % (height * width), columns);
+                (&coarse[first], coarse.get(second).unwrap_or(&[]))
+            });
+            let mut panels = Panels::new::<M>(columns);
+            panels.fill_rows(machine, &pixels.collect::<Vec<_>>());
+            (start_of(first), panels)
+        });
+
+        let (stride, weight_rows) = (columns.next_multiple_of(M::LANES), kernel * kernel * channels);
+        let block =
+            weight_rows.div_ceil(threads::count() * weight_rows.div_ceil(192 * threads::count())).next_multiple_of(12);
+        let mut sums =
+            Tensor::empty([kernel, kernel, channels, stride].map(|size| size as i64), (Kind::Float, Device::Cpu));
+        threads::fold(
+            values_mut::<f32>(&mut sums).chunks_mut(block * stride),
+            || Gather::new(0, step * pixel_words),
+            |gather, index, sums| {
+                let offset = |row: usize| {
+                    row / channels / kernel * row_words + row / channels % kernel * pixel_words + row % channels
+                };
+                let offsets: Vec<usize> = (index * block..).take(sums.len() / stride).map(offset).collect();
+                gather.reset(offsets.len());
+                (0..lines)
+                    .map(start_of)
+                    .for_each(|start| gather.push(width, offsets.iter().map(|offset| start + offset)));
+                sums.fill(0.0);
+                for (start, panels) in &chunks {
+                    multiply(machine, &paired[*start..], gather, 0..offsets.len(), panels, sums);
+                }
+            },
+        );
+        sums.narrow(3, 0, columns as i64)
+    }
+}

@@ -1,0 +1,200 @@
+//! A square convolution with its optional condition, batch norm and activation: the unit that the GANs are built of.
+//!
+//! Two rewrites are exact. Nearest-neighbour doubling followed by a 3x3 is one transposed 4x4, at 4/9 of the
+//! arithmetic. A vector tiled under a 3x3 is a bias with nine values a channel: corners, edges and interior.
+
+use std::cell::OnceCell;
+
+use tch::{Kind, Tensor};
+
+use super::norm::BatchNorm;
+use super::params::{Init, Role, Scope};
+use super::{Activation, Mode, activate, native};
+use crate::backend::simd::Target;
+use crate::error::Result;
+use crate::kernels::strided::{self, Direction, Packed, stride_of};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Shape {
+    Pointwise,
+    /// 3x3
+    Same,
+    /// 4x4 of stride 2, on even sizes.
+    Down,
+    /// Nearest-neighbour doubling, then 3x3.
+    Up,
+}
+
+#[derive(Clone, Copy)]
+pub struct Spec {
+    pub shape: Shape,
+    pub inputs: i64,
+    /// After the activation.
+    pub outputs: i64,
+    /// Length of a vector that is tiled beside the inputs, or 0.
+    pub condition: i64,
+    pub activation: Activation,
+    pub has_bias: bool,
+    /// How the batch norm's scale starts, if there is one.
+    pub norm: Option<Init>,
+    /// PyTorch's default if absent.
+    pub init: Option<Init>,
+}
+
+impl Spec {
+    pub fn biased(shape: Shape, inputs: i64, outputs: i64, activation: Activation) -> Self {
+        Self { shape, inputs, outputs, condition: 0, activation, has_bias: true, norm: None, init: None }
+    }
+}
+
+pub struct Conv {
+    spec: Spec,
+    /// `[k, k, inputs, columns]`, or `[3, 3, columns, inputs]` for `Shape::Up`.
+    pub weight: Tensor,
+    /// `[k, k, condition, columns]`
+    condition: Option<Tensor>,
+    bias: Option<Tensor>,
+    norm: Option<BatchNorm>,
+    /// For frozen passes in f32 and in bf16.
+    packed: [OnceCell<Packed>; 2],
+}
+
+impl Conv {
+    pub fn new(scope: &Scope, spec: Spec) -> Result<Self> {
+        let Spec { shape, inputs, condition, .. } = spec;
+        let columns = spec.outputs * spec.activation.halves();
+        let k = match shape {
+            Shape::Pointwise => 1,
+            Shape::Same | Shape::Up => 3,
+            Shape::Down => 4,
+        };
+        let init = spec.init.unwrap_or(Init::for_inputs(k * k * (inputs + condition)));
+        let size = if shape == Shape::Up { [k, k, columns, inputs] } else { [k, k, inputs, columns] };
+        let role = if inputs.min(columns) > 4 { Role::Matrix } else { Role::Other };
+        Ok(Self {
+            spec,
+            weight: scope.get("weight", &size, init, role)?,
+            condition: (condition > 0)
+                .then(|| scope.get("condition", &[k, k, condition, columns], init, Role::Other))
+                .transpose()?,
+            bias: spec.has_bias.then(|| scope.get("bias", &[columns], Init::Constant(0.0), Role::Other)).transpose()?,
+            norm: spec.norm.map(|scale| BatchNorm::new(&scope.at("norm"), columns, scale)).transpose()?,
+            packed: Default::default(),
+        })
+    }
+
+    pub fn forward(&self, x: &Tensor, mode: Mode) -> Tensor {
+        self.forward_with(x, None, &self.weight, mode)
+    }
+
+    /// With a `[N, condition]` vector, and with `weight` in place of the stored one.
+    pub fn forward_with(&self, x: &Tensor, vector: Option<&Tensor>, weight: &Tensor, mode: Mode) -> Tensor {
+        let (Spec { shape, activation, .. }, bias) = (self.spec, self.regional_bias(vector));
+        let direction = if shape == Shape::Up { Direction::Adjoint } else { Direction::Direct };
+        let kernel =
+            |weight: &Tensor| if shape == Shape::Up { doubling_kernel(weight) } else { weight.shallow_clone() };
+        let target = native(x);
+        if let Some(target) = target.filter(|_| mode.is_frozen) {
+            let [scale, shift] =
+                self.norm.as_ref().map_or_else(|| [Tensor::from(1f32), Tensor::from(0f32)], BatchNorm::folded);
+            let packed = self.packed[usize::from(x.kind() == Kind::BFloat16)].get_or_init(|| {
+                let scale = if shape == Shape::Up { scale.view([-1, 1]) } else { scale.view(-1) };
+                Packed::new(target, &kernel(&(weight * scale)).to_kind(x.kind()), direction)
+            });
+            return packed.apply(x, &shift.addcmul(&bias, &scale), activation);
+        }
+        match &self.norm {
+            Some(norm) => norm.forward(
+                &convolve(target, x, &kernel(weight), direction, &bias, Activation::Identity),
+                activation,
+                mode,
+            ),
+            None => convolve(target, x, &kernel(weight), direction, &bias, activation),
+        }
+    }
+
+    /// `[1 or N, 1 or 3, 1 or 3, columns]`
+    fn regional_bias(&self, vector: Option<&Tensor>) -> Tensor {
+        let (columns, device) = (self.spec.outputs * self.spec.activation.halves(), self.weight.device());
+        let plain = self
+            .bias
+            .as_ref()
+            .map_or_else(|| Tensor::zeros(columns, (Kind::Float, device)), Tensor::shallow_clone)
+            .view([1, 1, 1, -1]);
+        let Some((weight, vector)) = self.condition.as_ref().zip(vector) else { return plain };
+        let k = weight.size()[0];
+        let mut by_tap =
+            vector.matmul(&weight.flatten(0, 1).to_kind(vector.kind())).transpose(0, 1).to_kind(Kind::Float);
+        if k == 3 {
+            // Which taps are inside the image, from its first row, an inner one and its last.
+            let inside = Tensor::from_slice2(&[[0f32, 1., 1.], [1., 1., 1.], [1., 1., 0.]]).to_device(device);
+            by_tap = inside.kron(&inside).matmul(&by_tap);
+        }
+        by_tap.reshape([-1, k, k, columns]) + plain
+    }
+}
+
+/// The transposed 4x4 that equals doubling and then this 3x3. Along each axis it is `[w2, w1 + w2, w0 + w1, w0]`.
+fn doubling_kernel(weight: &Tensor) -> Tensor {
+    let axis =
+        Tensor::from_slice2(&[[0f32, 0., 1.], [0., 1., 1.], [1., 1., 0.], [1., 0., 0.]]).to_device(weight.device());
+    axis.kron(&axis).matmul(&weight.view([9, -1])).view([4, 4, weight.size()[2], -1])
+}
+
+/// Natively on `target`, or else in the tensor operations that are the reference. See `strided::convolve`.
+fn convolve(
+    target: Option<Target>,
+    x: &Tensor,
+    weight: &Tensor,
+    direction: Direction,
+    bias: &Tensor,
+    activation: Activation,
+) -> Tensor {
+    if let Some(target) = target {
+        return strided::convolve(target, x, weight, direction, bias, activation);
+    }
+    let k = weight.size()[0];
+    let (stride, border) = (stride_of(k as usize) as i64, i64::from(k > 1));
+    let (x, weight) = (x.permute([0, 3, 1, 2]), weight.to_kind(x.kind()).permute([3, 2, 0, 1]));
+    let sum = match direction {
+        Direction::Direct => x.conv2d(&weight, None::<Tensor>, stride, border, 1, 1),
+        Direction::Adjoint => x.conv_transpose2d(&weight, None::<Tensor>, stride, border, 0, 1, 1),
+    };
+    let mut bias = bias.to_kind(x.kind());
+    if bias.size()[1] == 3 {
+        for axis in [1, 2] {
+            let size = sum.size()[axis as usize + 1];
+            let at = Tensor::arange(size, (Kind::Int64, x.device()));
+            bias = bias.index_select(axis, &(at.clamp_max(1) + at.eq(size - 1)));
+        }
+    }
+    activate(activation, &(sum.permute([0, 2, 3, 1]) + bias))
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::Rng;
+
+    use super::*;
+    use crate::nn::testing::{ACTIVATIONS, Leaves, compare_machines};
+    use crate::random::{self, Purpose};
+
+    #[test]
+    fn native_values_and_gradients_match_libtorch_on_every_machine() {
+        compare_machines(|case, kind, target| {
+            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let [n, h, w, inputs, outputs] = [6, 9, 12, 70, 70].map(|most| rng.random_range(1..=most));
+            let (k, direction) =
+                [(1, Direction::Direct), (3, Direction::Direct), (4, Direction::Direct), (4, Direction::Adjoint)]
+                    [case as usize % 4];
+            let inputs = if case % 7 == 0 { 32 } else { inputs };
+            let size = if direction == Direction::Direct { [k, k, inputs, outputs] } else { [k, k, outputs, inputs] };
+            let weight = leaves.normal(rng, &size, ((k * k * inputs) as f64).powf(-0.5), Kind::Float);
+            let x = leaves.normal(rng, &[n, 2 * h, 2 * w, inputs], 1.0, kind);
+            let regions = if k == 3 && rng.random() { 3 } else { 1 };
+            let bias =
+                leaves.normal(rng, &[if case % 5 < 2 { 1 } else { n }, regions, regions, outputs], 1.0, Kind::Float);
+            leaves.with_gradients(convolve(target, &x, &weight, direction, &bias, ACTIVATIONS[case as usize % 3]), rng)
+        });
+    }
+}

@@ -1,0 +1,95 @@
+//! Parameters and layers. Images are `[N, H, W, C]` everywhere; weights are f32 and follow the activations' type.
+
+pub mod conv;
+pub mod dense;
+pub mod norm;
+pub mod params;
+pub mod pyramid;
+pub mod tap_sum;
+#[cfg(test)]
+mod testing;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::backend::simd::Target;
+pub use crate::kernels::activation::Activation;
+use crate::kernels::activation::LEAK;
+use crate::random::{self, Stream};
+
+/// How one forward pass runs.
+#[derive(Clone, Copy)]
+pub struct Mode {
+    /// The type of activations.
+    pub precision: Kind,
+    /// Batch norm uses the batch's statistics and moves its running ones by this share, or else uses the running ones.
+    pub momentum: Option<f64>,
+    /// The weights will never change again and need no gradient, so layers may fold and pack them once.
+    pub is_frozen: bool,
+}
+
+impl Mode {
+    pub fn training(precision: Kind) -> Self {
+        Self { precision, momentum: Some(0.1), is_frozen: false }
+    }
+
+    pub fn evaluation(precision: Kind) -> Self {
+        Self { precision, momentum: None, is_frozen: false }
+    }
+
+    pub fn frozen(precision: Kind) -> Self {
+        Self { precision, momentum: None, is_frozen: true }
+    }
+
+    /// Over passes 0, 1, 2, ... the running statistics become the plain mean of the batches'.
+    pub fn calibration(precision: Kind, pass: u64) -> Self {
+        Self { precision, momentum: Some(1.0 / (pass + 1) as f64), is_frozen: false }
+    }
+}
+
+/// The native machine for tensors like `example`, if there is one.
+fn native(example: &Tensor) -> Option<Target> {
+    Target::best(example.kind()).filter(|_| example.device() == Device::Cpu)
+}
+
+/// Acts on the last dimension.
+pub fn activate(activation: Activation, sum: &Tensor) -> Tensor {
+    match activation {
+        Activation::Identity => sum.shallow_clone(),
+        Activation::Relu => sum.relu(),
+        Activation::Leaky => crate::backend::shim::leaky_relu(sum, LEAK.into()),
+        Activation::Glu => sum.glu(-1),
+        Activation::Gate => {
+            let halves = sum.chunk(2, -1);
+            halves[0].tanh() * halves[1].sigmoid()
+        }
+    }
+}
+
+/// Zeroes a share of `x`, rounded to 256ths, and scales up the rest.
+pub fn dropout(x: &Tensor, share: f64, rng: &mut Stream) -> Tensor {
+    let dropped = (share * 256.0).round().min(255.0);
+    let kept = random::bytes(rng, &x.size()).to_device(x.device()).ge(dropped as i64);
+    x * kept.to_kind(x.kind()) * (256.0 / (256.0 - dropped))
+}
+
+/// Scales the last dimension to length 1.
+pub fn unit(x: &Tensor) -> Tensor {
+    x * (x.square().sum_dim_intlist(-1, true, None) + 1e-12).rsqrt()
+}
+
+/// The symmetric InfoNCE loss of `[N, D]` pairs, over their cosines times 10.
+pub fn contrastive_loss(a: &Tensor, b: &Tensor) -> Tensor {
+    let scores = unit(a).matmul(&unit(b).tr()) * 10.0;
+    (scores.log_softmax(0, None) + scores.log_softmax(1, None)).diagonal(0, 0, 1).mean(None) * -0.5
+}
+
+/// Rows of `table` at `[N]` indices. As a gather, whose backward pass is many times quicker on the CPU than an
+/// embedding's.
+pub fn look_up(table: &Tensor, indices: &Tensor) -> Tensor {
+    table.gather(0, &indices.unsqueeze(1).expand([-1, table.size()[1]], false), false)
+}
+
+/// The type of small sums and losses: f32, unless the activations are wider still.
+pub fn exact(precision: Kind) -> Kind {
+    if precision == Kind::Double { precision } else { Kind::Float }
+}

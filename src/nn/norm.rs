@@ -1,0 +1,87 @@
+//! Batch norm over the last dimension, with the activation that follows it.
+
+use tch::Tensor;
+
+use super::params::{Init, Role, Scope};
+use super::{Activation, Mode, activate, exact, native};
+use crate::backend::simd::Target;
+use crate::error::Result;
+use crate::kernels::norm::normalise;
+
+const EPS: f64 = 1e-5;
+
+pub struct BatchNorm {
+    weight: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+}
+
+impl BatchNorm {
+    pub fn new(scope: &Scope, width: i64, weight: Init) -> Result<Self> {
+        Ok(Self {
+            weight: scope.get("weight", &[width], weight, Role::Other)?,
+            bias: scope.get("bias", &[width], Init::Constant(0.0), Role::Other)?,
+            running_mean: scope.get("running_mean", &[width], Init::Constant(0.0), Role::Statistic)?,
+            running_var: scope.get("running_var", &[width], Init::Constant(1.0), Role::Statistic)?,
+        })
+    }
+
+    /// The scale and shift that this layer is in evaluation.
+    pub fn folded(&self) -> [Tensor; 2] {
+        let scale = &self.weight * (&self.running_var + EPS).rsqrt();
+        let shift = &self.bias - &self.running_mean * &scale;
+        [scale, shift]
+    }
+
+    pub fn forward(&self, x: &Tensor, activation: Activation, mode: Mode) -> Tensor {
+        self.forward_on(native(x), x, activation, mode)
+    }
+
+    fn forward_on(&self, target: Option<Target>, x: &Tensor, activation: Activation, mode: Mode) -> Tensor {
+        let rows = x.numel() as f64 / self.weight.numel() as f64;
+        // One row has no variance to normalise by.
+        let Some(momentum) = mode.momentum.filter(|_| rows > 1.0) else {
+            let [scale, shift] = self.folded().map(|part| part.to_kind(x.kind()));
+            return activate(activation, &shift.addcmul(x, &scale));
+        };
+        let Some(target) = target else {
+            let kind = exact(x.kind());
+            let [weight, bias, mean, variance] =
+                [&self.weight, &self.bias, &self.running_mean, &self.running_var].map(|part| Some(part.to_kind(kind)));
+            let normal = x.movedim(-1, 1).batch_norm(weight, bias, mean, variance, true, momentum, EPS, true);
+            return activate(activation, &normal.movedim(1, -1));
+        };
+        let [output, mean, variance] = normalise(target, x, &self.weight, &self.bias, activation, EPS);
+        let _ = self.running_mean.shallow_clone().lerp_(&mean, momentum);
+        let _ = self.running_var.shallow_clone().lerp_(&(variance * (rows / (rows - 1.0))), momentum);
+        output
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::Rng;
+    use tch::Kind;
+
+    use super::*;
+    use crate::nn::testing::{ACTIVATIONS, Leaves, compare_machines};
+    use crate::random::{self, Purpose};
+
+    #[test]
+    fn native_values_gradients_and_statistics_match_libtorch_on_every_machine() {
+        compare_machines(|case, kind, target| {
+            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let [n, h, w, half] = [5, 12, 12, 40].map(|most| rng.random_range(2..=most));
+            let [weight, bias] = [(); 2].map(|()| leaves.normal(rng, &[2 * half], 1.0, Kind::Float));
+            let statistics = if target.is_some() { Kind::Float } else { kind };
+            let [running_mean, running_var] = [(); 2].map(|()| random::uniform(rng, &[2 * half]).to_kind(statistics));
+            let norm = BatchNorm { weight, bias, running_mean, running_var };
+            let x = leaves.normal(rng, &[n, h, w, 2 * half], 3.0, kind);
+            let output = norm.forward_on(target, &x, ACTIVATIONS[case as usize % 5], Mode::training(kind));
+            let mut results = leaves.with_gradients(output, rng);
+            results.extend([norm.running_mean, norm.running_var]);
+            results
+        });
+    }
+}

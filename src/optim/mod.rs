@@ -1,0 +1,149 @@
+//! The optimiser: one flat buffer per network, AdamW or Muon over its segments, and the weight average.
+
+mod muon;
+mod schedule;
+
+use tch::{Kind, Tensor};
+
+use crate::backend::shim;
+use crate::nn::params::{Param, Role, Tensors};
+pub use schedule::{Progress, Schedule};
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub rate: f64,
+    pub betas: [f64; 2],
+    /// The rate of embeddings, as a multiple of `rate`.
+    pub table_rate: f64,
+    /// Trains hidden matrices with Muon, at this multiple of `rate`.
+    pub muon_rate: Option<f64>,
+    /// Decoupled weight decay of hidden matrices.
+    pub decay: f64,
+    /// The largest gradient norm.
+    pub clip: Option<f64>,
+    pub schedule: Schedule,
+    /// Keeps an average of the weights over roughly this last share of the steps so far.
+    pub average: Option<f64>,
+}
+
+impl Settings {
+    pub fn adam(rate: f64, betas: [f64; 2], schedule: Schedule) -> Self {
+        Self { rate, betas, table_rate: 1.0, muon_rate: None, decay: 0.0, clip: None, schedule, average: None }
+    }
+}
+
+/// Neighbours in the flat buffer that one call updates.
+struct Segment {
+    start: i64,
+    length: i64,
+    role: Role,
+    /// The rows and columns of each matrix, under Muon.
+    muon: Option<[i64; 2]>,
+}
+
+pub struct Optimiser {
+    settings: Settings,
+    /// Views of `values`, in its order.
+    params: Vec<Param>,
+    segments: Vec<Segment>,
+    values: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    average: Option<Tensor>,
+}
+
+impl Optimiser {
+    /// Moves `params` into one buffer, and makes them require gradients.
+    pub fn new<'a>(params: impl IntoIterator<Item = &'a Param>, settings: Settings) -> Self {
+        let rule = |param: &Param| {
+            let columns = param.tensor.size().last().copied().unwrap_or(1);
+            let is_muon = param.role == Role::Matrix && settings.muon_rate.is_some();
+            (param.role, is_muon.then(|| [param.tensor.numel() as i64 / columns, columns]))
+        };
+        let mut params: Vec<Param> = (params.into_iter().filter(|param| param.role != Role::Statistic))
+            .map(|param| Param { name: param.name.clone(), role: param.role, tensor: param.tensor.shallow_clone() })
+            .collect();
+        params.sort_by_key(rule);
+        let values = flatten(params.iter().map(|param| param.tensor.detach()));
+        for (param, view) in params.iter().zip(views(&values, &params)) {
+            param.tensor.set_requires_grad(true).set_data(&view);
+        }
+        let mut segments: Vec<Segment> = Vec::new();
+        for alike in params.chunk_by(|a, b| rule(a) == rule(b)) {
+            let start = segments.last().map_or(0, |segment| segment.start + segment.length);
+            let (role, muon) = rule(&alike[0]);
+            segments.push(Segment {
+                start,
+                length: alike.iter().map(|param| param.tensor.numel() as i64).sum(),
+                role,
+                muon,
+            });
+        }
+        let (mean, square, average) =
+            (values.zeros_like(), values.zeros_like(), settings.average.map(|_| values.copy()));
+        Self { settings, params, segments, values, mean, square, average }
+    }
+
+    /// The flat gradient of `loss`. Gradients of other networks' weights are never computed.
+    pub fn gradient(&self, loss: &Tensor) -> Tensor {
+        let leaves: Vec<&Tensor> = self.params.iter().map(|param| &param.tensor).collect();
+        let gradients = Tensor::run_backward(&[loss], &leaves, false, false);
+        flatten(
+            gradients
+                .into_iter()
+                .zip(leaves)
+                .map(|(found, leaf)| if found.defined() { found } else { leaf.zeros_like() }),
+        )
+    }
+
+    /// One update. `precision` is the type of Muon's matrix products. Nothing is read back from the device.
+    pub fn update(&mut self, mut gradient: Tensor, progress: Progress, precision: Kind) {
+        let _guard = tch::no_grad_guard();
+        let Settings { rate, betas, table_rate, muon_rate, decay, clip, schedule, average } = self.settings;
+        if let Some(clip) = clip {
+            gradient *= (gradient.dot(&gradient).rsqrt() * clip).clamp_max(1.0);
+        }
+        let (rate, count) = (rate * schedule.factor(progress), (progress.step + 1) as f64);
+        let step = Tensor::full([0i64; 0], count, (Kind::Float, self.values.device()));
+        for segment in &self.segments {
+            let [values, gradient, mean, square] = [&self.values, &gradient, &self.mean, &self.square]
+                .map(|flat| flat.narrow(0, segment.start, segment.length));
+            let decay = if segment.role == Role::Matrix { decay } else { 0.0 };
+            if let Some(([rows, columns], multiple)) = segment.muon.zip(muon_rate) {
+                let [values, gradient, mean] = [values, gradient, mean].map(|flat| flat.view([-1, rows, columns]));
+                muon::update(values, &gradient, mean, rate * multiple, decay, precision);
+            } else {
+                let rate = if segment.role == Role::Table { rate * table_rate } else { rate };
+                shim::adamw(&values, &gradient, [&mean, &square], &step, rate, betas, decay);
+            }
+        }
+        if let Some((averaged, share)) = self.average.as_mut().zip(average) {
+            let _ = averaged.lerp_(&self.values, 1.0 / (1.0 + share * (count - 1.0)));
+        }
+    }
+
+    /// Views of a buffer that is laid out as the weights are.
+    pub fn by_name(&self, flat: &Tensor) -> Tensors {
+        self.params.iter().map(|param| param.name.clone()).zip(views(flat, &self.params)).collect()
+    }
+
+    /// The averaged weights; empty where no average is kept.
+    pub fn averaged(&self) -> Tensors {
+        self.average.as_ref().map(|average| self.by_name(average)).unwrap_or_default()
+    }
+
+    /// The live tensors that a resumed run needs besides the weights.
+    pub fn state(&self) -> Tensors {
+        let named = [("mean", Some(&self.mean)), ("square", Some(&self.square)), ("average", self.average.as_ref())];
+        named.into_iter().filter_map(|(name, tensor)| Some((name.to_owned(), tensor?.shallow_clone()))).collect()
+    }
+}
+
+fn flatten(tensors: impl Iterator<Item = Tensor>) -> Tensor {
+    Tensor::cat(&tensors.map(|tensor| tensor.reshape(-1)).collect::<Vec<_>>(), 0)
+}
+
+fn views(flat: &Tensor, params: &[Param]) -> Vec<Tensor> {
+    let sizes: Vec<i64> = params.iter().map(|param| param.tensor.numel() as i64).collect();
+    flat.split_with_sizes(sizes, 0).iter().zip(params).map(|(part, param)| part.view_as(&param.tensor)).collect()
+}

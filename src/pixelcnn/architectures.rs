@@ -1,0 +1,125 @@
+//! The three architectures, as lists of layers.
+
+use std::ops::RangeInclusive;
+
+use super::config::{Arch, Config, Head};
+use super::graph::{Graph, Id, PIXELS, Spec};
+use super::logistic::Mixture;
+use crate::error::Result;
+use crate::kernels::Tap;
+use crate::nn::Activation::{self, Gate, Identity, Relu};
+use crate::nn::params::Scope;
+
+/// How far the first layer of `masked` and `gated` reaches: a 7x7 kernel.
+const STEM: i64 = 3;
+
+fn rectangle(rows: RangeInclusive<i64>, columns: RangeInclusive<i64>, dilation: i64) -> Vec<Tap> {
+    rows.flat_map(|dy| columns.clone().map(move |dx| Tap { dy: dy * dilation, dx: dx * dilation })).collect()
+}
+
+/// A square kernel's taps up to and including its centre.
+fn causal(reach: i64, dilation: i64) -> Vec<Tap> {
+    [rectangle(-reach..=-1, -reach..=reach, dilation), rectangle(0..=0, -reach..=0, dilation)].concat()
+}
+
+fn convolution(name: &'static str, source: Id, taps: Vec<Tap>, width: i64, activation: Activation) -> Spec {
+    Spec { links: vec![(name, source, taps)], has_bias: true, ..elementwise(Vec::new(), width, activation) }
+}
+
+fn pointwise(name: &'static str, source: Id, width: i64, activation: Activation) -> Spec {
+    convolution(name, source, vec![Tap::CENTRE], width, activation)
+}
+
+fn elementwise(addends: Vec<Id>, width: i64, activation: Activation) -> Spec {
+    let links = Vec::new();
+    Spec {
+        width,
+        links,
+        addends,
+        activation,
+        has_bias: false,
+        is_conditioned: false,
+        has_norm: false,
+        dropout: 0.0,
+        gain: 1.0,
+    }
+}
+
+pub fn build(config: &Config, scope: &Scope) -> Result<Graph> {
+    let Config { colours, levels, mixtures, head_channels, .. } = *config;
+    let pixel_width = colours * (config.embedding + i64::from(config.scaled_range().is_some()));
+    let map_width = config.map_channels().unwrap_or(0);
+    let mut graph = Graph::new(pixel_width, map_width, config.groups(), config.has_condition_bias(), scope.device());
+    let mut top = match config.arch {
+        Arch::Masked => masked(config, scope, &mut graph),
+        Arch::SingleStack => single_stack(config, scope, &mut graph),
+        Arch::Gated => gated(config, scope, &mut graph),
+    }?;
+    if head_channels > 0 {
+        top = graph.add(&scope.at("hidden"), pointwise("conv", top, head_channels, Relu))?;
+    }
+    let outputs = match config.head {
+        Head::Softmax => colours * levels,
+        Head::Logistic => Mixture { components: mixtures, colours, levels }.outputs(),
+    };
+    graph.add(&scope.at("head"), pointwise("outputs", top, outputs, Identity))?;
+    Ok(graph)
+}
+
+/// Each layer's scope and dilation.
+fn layers<'a>(config: &Config, scope: &Scope<'a>) -> Vec<(Scope<'a>, i64)> {
+    (0..config.layers).map(|k| scope.at("layers").at(k)).zip(config.dilations.iter().copied().cycle()).collect()
+}
+
+/// The original: residual bottlenecks of ReLUs around `channels` inner features. It has the blind spot.
+fn masked(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
+    let Config { channels, kernel, dropout, .. } = *config;
+    let stem = convolution("conv", PIXELS, causal(STEM, 1), 2 * channels, Identity);
+    let mut trunk = graph.add(&scope.at("stem"), Spec { is_conditioned: true, ..stem })?;
+    for (scope, dilation) in layers(config, scope) {
+        let active = graph.add(&scope, elementwise(vec![trunk], 2 * channels, Relu))?;
+        let narrow = graph.add(&scope.at("down"), pointwise("conv", active, channels, Relu))?;
+        let middle = convolution("conv", narrow, causal(kernel / 2, dilation), channels, Relu);
+        let middle = graph.add(&scope.at("middle"), Spec { is_conditioned: true, dropout, ..middle })?;
+        trunk = graph
+            .add(&scope.at("up"), Spec { addends: vec![trunk], ..pointwise("conv", middle, 2 * channels, Identity) })?;
+    }
+    graph.add(scope, elementwise(vec![trunk], 2 * channels, Relu))
+}
+
+/// Gated masked layers with batch norm. The only bias is the one that comes with a conditioning map's 1x1.
+fn single_stack(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
+    let Config { channels, kernel, dropout, .. } = *config;
+    layers(config, scope).into_iter().try_fold(PIXELS, |source, (scope, dilation)| {
+        let gate = convolution("conv", source, causal(kernel / 2, dilation), channels, Gate);
+        let has_bias = config.map_channels().is_some();
+        graph.add(&scope, Spec { has_bias, is_conditioned: true, has_norm: true, dropout, ..gate })
+    })
+}
+
+/// A vertical stack over the rows above feeds a horizontal stack over the row so far.
+fn gated(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
+    let (Config { channels, dropout, .. }, reach) = (config.clone(), config.kernel / 2);
+    let above = convolution("conv", PIXELS, rectangle(-STEM..=-1, -STEM..=STEM, 1), channels, Identity);
+    let mut vertical = graph.add(&scope.at("above"), above)?;
+    let left = convolution("conv", PIXELS, rectangle(0..=0, -STEM..=0, 1), channels, Identity);
+    let mut horizontal = graph.add(&scope.at("left"), left)?;
+    for (remaining, (scope, dilation)) in (0..config.layers).rev().zip(layers(config, scope)) {
+        let rows =
+            convolution("conv", vertical, rectangle(-reach..=0, -reach..=reach, dilation), 2 * channels, Identity);
+        let rows = graph.add(&scope.at("vertical"), rows)?;
+        if remaining > 0 {
+            let gate = Spec { is_conditioned: true, ..elementwise(vec![rows], channels, Gate) };
+            vertical = graph.add(&scope.at("vertical"), gate)?;
+        }
+        let mut gate = convolution("conv", horizontal, rectangle(0..=0, -reach..=0, dilation), channels, Gate);
+        gate.links.push(("link", rows, vec![Tap::CENTRE]));
+        let opened = graph.add(&scope.at("horizontal"), Spec { is_conditioned: true, dropout, ..gate })?;
+        let out = Spec {
+            addends: vec![horizontal],
+            ..pointwise("conv", opened, channels, if remaining > 0 { Identity } else { Relu })
+        };
+        horizontal = graph.add(&scope.at("out"), out)?;
+    }
+    Ok(horizontal)
+}

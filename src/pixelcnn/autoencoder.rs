@@ -1,0 +1,191 @@
+//! A convolutional encoder trained end to end with a conditional PixelCNN, or with the paper's MSE baseline.
+
+use std::f64::consts::LN_2;
+
+use serde::{Deserialize, Serialize};
+use tch::{Device, Kind, Tensor};
+
+use super::PixelCnn;
+use super::config::{self, Condition};
+use super::objective::{Feed, start_at_histogram};
+use super::recipe::{self, Options};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, ensure, invalid};
+use crate::model::{Model, Network};
+use crate::nn::params::{Params, Scope, Source};
+use crate::nn::pyramid::{Downsampler, Upsampler};
+use crate::nn::{self, Mode};
+use crate::optim::Optimiser;
+use crate::train::images::{quantised, scaled};
+use crate::train::{Objective, Pace, Run, Step};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DecoderKind {
+    Pixelcnn,
+    Mse,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub decoder: DecoderKind,
+    /// Its condition is the code. The MSE decoder takes only the image's shape and levels from it.
+    pub pixelcnn: config::Config,
+}
+
+enum Decoder {
+    PixelCnn(Box<PixelCnn>),
+    Mse(Upsampler),
+}
+
+pub struct Autoencoder {
+    image: config::Config,
+    encoder: Downsampler,
+    decoder: Decoder,
+    device: Device,
+}
+
+impl Network for Autoencoder {
+    const KIND: &str = "autoencoder";
+    type Config = Config;
+
+    fn new(config: &Config, scope: &Scope) -> Result<Self> {
+        let image = config.pixelcnn.clone();
+        image.check()?;
+        let Condition::Vector { size: latent } = image.condition else {
+            return Err(invalid!("the decoder's condition must be a vector"));
+        };
+        ensure!(
+            image.scaled_range().is_some(),
+            "an auto-encoder takes pixel values, not tokens: use at most 256 levels"
+        );
+        let size = [image.height, image.width];
+        let encoder = Downsampler::new(&scope.at("encoder"), size, image.colours, latent, false)?;
+        let decoder = match config.decoder {
+            DecoderKind::Pixelcnn => Decoder::PixelCnn(Box::new(PixelCnn::new(&image, &scope.at("decoder"))?)),
+            DecoderKind::Mse => Decoder::Mse(Upsampler::new(&scope.at("decoder"), latent, size, 64, image.colours)?),
+        };
+        Ok(Self { image, encoder, decoder, device: scope.device() })
+    }
+}
+
+impl Autoencoder {
+    fn codes(&self, images: &Tensor, precision: Kind) -> Tensor {
+        // The likelihood barely resists a growing code, so it is bounded.
+        (self.encoder.forward(&scaled(images, self.image.levels, precision)).to_kind(nn::exact(precision)) / 3.0).tanh()
+            * 3.0
+    }
+
+    fn in_chunks(
+        &self,
+        rows: &Tensor,
+        mut progress: impl FnMut(f64) -> Result<()>,
+        work: impl Fn(&Tensor) -> Tensor,
+    ) -> Result<Tensor> {
+        let _guard = tch::no_grad_guard();
+        let chunks = rows.split(((1 << 15) / (self.image.height * self.image.width)).max(1), 0);
+        let results = chunks.iter().enumerate().map(|(done, rows)| {
+            progress(done as f64 / chunks.len() as f64)?;
+            Ok(work(&rows.to_device(self.device)).to_device(Device::Cpu))
+        });
+        Ok(Tensor::cat(&results.collect::<Result<Vec<_>>>()?, 0))
+    }
+
+    /// `[N, latent]` f32, on the CPU.
+    pub fn encode(&self, images: &Tensor, progress: impl FnMut(f64) -> Result<()>) -> Result<Tensor> {
+        self.image.check_images(images)?;
+        // In f64, so that a code, and the image drawn from it, does not depend on its batch.
+        self.in_chunks(images, progress, |images| self.codes(images, Kind::Double).to_kind(Kind::Float))
+    }
+
+    /// The MSE decoder's images, on the CPU.
+    pub fn decode(&self, codes: &Tensor, progress: impl FnMut(f64) -> Result<()>) -> Result<Tensor> {
+        let Decoder::Mse(decoder) = &self.decoder else {
+            return Err(invalid!("a PixelCNN decoder is sampled, not evaluated"));
+        };
+        self.in_chunks(codes, progress, |codes| {
+            quantised(&decoder.forward(codes), self.image.levels).to_kind(self.image.value_kind())
+        })
+    }
+}
+
+impl Model<Autoencoder> {
+    /// The PixelCNN decoder as a model of its own.
+    pub fn decoder(&self) -> Option<Checkpoint> {
+        let is_pixelcnn = self.config.decoder == DecoderKind::Pixelcnn;
+        is_pixelcnn.then(|| Checkpoint::new(PixelCnn::KIND, &self.config.pixelcnn, self.params.under("decoder.")))
+    }
+}
+
+pub struct Reconstruction {
+    model: Model<Autoencoder>,
+    optimiser: Optimiser,
+    feed: Feed,
+    pace: Pace,
+}
+
+impl Reconstruction {
+    /// Fine-tunes a copy of `start`, if there is one.
+    pub fn new(
+        options: &Options,
+        decoder: DecoderKind,
+        latent: i64,
+        images: &Tensor,
+        start: Option<&Checkpoint>,
+        run: &Run,
+    ) -> Result<Self> {
+        let model = match start {
+            Some(start) => Model::<Autoencoder>::from_checkpoint(start, run.device)?.copy_with([])?,
+            None => {
+                let pixelcnn = options.config(images, Condition::Vector { size: latent }, run);
+                Model::new(Config { decoder, pixelcnn }, Source::Seed(run.seed), run.device)?
+            }
+        };
+        model.config.pixelcnn.check_images(images)?;
+        if let (Decoder::PixelCnn(decoder), None) = (&model.network.decoder, start) {
+            start_at_histogram(decoder, images);
+        }
+        let optimiser = Optimiser::new(&model.params.entries, recipe::settings(model.config.pixelcnn.arch, run));
+        Ok(Self {
+            model,
+            optimiser,
+            feed: Feed::of_images(images, options.flip, run),
+            pace: options.pace(images.size()[0] as usize, run),
+        })
+    }
+}
+
+impl Objective for Reconstruction {
+    fn pace(&self) -> Pace {
+        self.pace
+    }
+
+    fn step(&mut self, step: &mut Step) {
+        let (network, (images, _)) = (&self.model.network, self.feed.take(&step.batch, &mut step.rng));
+        let codes = network.codes(&images, step.precision);
+        let (name, loss, unit) = match &network.decoder {
+            Decoder::PixelCnn(decoder) => {
+                let conditioning = decoder.conditioner.forward(Some(&codes), step.precision);
+                let nats = decoder.nats(&images, &conditioning, Mode::training(step.precision), Some(&mut step.rng));
+                ("bits_per_dim", nats.mean(None), LN_2)
+            }
+            // Reported for values in [0, 1].
+            Decoder::Mse(decoder) => {
+                let error = decoder.forward(&codes.to_kind(step.precision))
+                    - scaled(&images, network.image.levels, Kind::Float);
+                ("mse", error.square().mean(None), 4.0)
+            }
+        };
+        step.minimise(&mut self.optimiser, &loss);
+        step.log(name, &(loss / unit));
+    }
+
+    fn parts(&self) -> (Vec<&Params>, Vec<&Optimiser>) {
+        (vec![&self.model.params], vec![&self.optimiser])
+    }
+
+    fn snapshot(&self) -> Result<Checkpoint> {
+        Ok(self.model.copy_with(self.optimiser.averaged())?.checkpoint())
+    }
+}

@@ -1,0 +1,161 @@
+//! Training by maximum likelihood.
+
+use std::f64::consts::LN_2;
+
+use tch::{Kind, Tensor};
+
+use super::PixelCnn;
+use super::conditioning::Conditions;
+use super::config::{Arch, Condition, Config, Head};
+use super::recipe::{self, Options};
+use crate::checkpoint::Checkpoint;
+use crate::error::{Result, ensure};
+use crate::model::Model;
+use crate::nn::Mode;
+use crate::nn::params::{Params, Source};
+use crate::optim::Optimiser;
+use crate::random::{self, Purpose, Stream};
+use crate::text::captions::Ownership;
+use crate::train::images::Examples;
+use crate::train::{Objective, Pace, Run, Step};
+
+/// Training images with their conditions.
+pub struct Feed {
+    images: Examples,
+    /// One per image or, with `ownership`, one per caption.
+    conditions: Option<Examples>,
+    ownership: Option<Ownership>,
+    flip: bool,
+}
+
+impl Feed {
+    pub fn of_images(images: &Tensor, flip: bool, run: &Run) -> Self {
+        Self { images: Examples::new(images, run.device), conditions: None, ownership: None, flip }
+    }
+
+    /// Int64 images and their conditions.
+    pub fn take(&self, batch: &Tensor, rng: &mut Stream) -> (Tensor, Option<Tensor>) {
+        let rows = self
+            .ownership
+            .as_ref()
+            .map_or_else(|| batch.shallow_clone(), |owners| Tensor::from_slice(&owners.pick(batch, rng)));
+        let (images, conditions) =
+            (self.images.take(batch).to_kind(Kind::Int64), self.conditions.as_ref().map(|all| all.take(&rows)));
+        if !self.flip {
+            return (images, conditions);
+        }
+        let mirrored = random::bytes(rng, &[batch.size()[0], 1, 1, 1]).ge(128).to_device(images.device());
+        // A map turns with its image.
+        let turn = |x: Tensor| if x.dim() == 4 { x.flip(2).where_self(&mirrored, &x) } else { x };
+        (turn(images), conditions.map(turn))
+    }
+}
+
+/// Starts the softmax at each colour's histogram, which saves the first few hundred steps.
+pub fn start_at_histogram(network: &PixelCnn, images: &Tensor) {
+    let Config { arch, head, colours, levels, .. } = network.config;
+    let bias = network.graph.layers.last().and_then(|layer| layer.bias.as_ref());
+    if let Some(bias) = bias.filter(|_| head == Head::Softmax && arch != Arch::SingleStack) {
+        let some = images.slice(0, 0, None, images.numel().div_ceil(1 << 21) as i64).to_kind(Kind::Int64);
+        let counts = (some + Tensor::arange(colours, (Kind::Int64, images.device())) * levels)
+            .view(-1)
+            .bincount(None::<Tensor>, colours * levels);
+        let logits = (counts + 1).to_kind(Kind::Float).log();
+        bias.shallow_clone().copy_(&(&logits - logits.mean(None)));
+    }
+}
+
+/// The labels, vectors, maps or captions to train with.
+pub struct Supervision<'a> {
+    pub condition: Condition,
+    pub conditions: Conditions,
+    /// With captions: how many each image owns, and the trained encoder.
+    pub counts: &'a [i64],
+    pub encoder: Option<&'a Checkpoint>,
+}
+
+pub struct Likelihood {
+    model: Model<PixelCnn>,
+    optimiser: Optimiser,
+    feed: Feed,
+    pace: Pace,
+    run: Run,
+}
+
+impl Likelihood {
+    /// Fine-tunes a copy of `start`, if there is one, in place of the network that `options` describe.
+    pub fn new(
+        options: &Options,
+        images: &Tensor,
+        supervision: Supervision,
+        start: Option<&Checkpoint>,
+        run: &Run,
+    ) -> Result<Self> {
+        let (Supervision { condition, conditions, counts, encoder }, count) = (supervision, images.size()[0]);
+        let model = match start {
+            Some(start) => Model::<PixelCnn>::from_checkpoint(start, run.device)?.copy_with([])?,
+            None => Model::new(options.config(images, condition, run), Source::Seed(run.seed), run.device)?
+                .copy_with(encoder.iter().flat_map(|encoder| encoder.tensors_under("condition.text.")))?,
+        };
+        let (network, mut feed) = (&model.network, Feed::of_images(images, options.flip, run));
+        model.config.check_images(images)?;
+        let values = match (conditions, &network.conditioner.text) {
+            (Conditions::Captions(captions), Some(encoder)) => {
+                feed.ownership = Some(Ownership::new(counts, count, captions.len())?);
+                Some(encoder.embed(&captions, run.precision, |_| Ok(()))?)
+            }
+            (conditions, _) => {
+                network.conditioner.check(&conditions, count)?;
+                let values = if let Conditions::Values(values) = conditions { Some(values) } else { None };
+                ensure!(
+                    values.as_ref().is_none_or(|values| values.size()[0] == count),
+                    "training needs one condition for each image"
+                );
+                values
+            }
+        };
+        if start.is_none() {
+            start_at_histogram(network, images);
+            if let Some((standardiser, values)) = network.conditioner.standardiser.as_ref().zip(values.as_ref()) {
+                standardiser.fit(values, encoder.is_some());
+            }
+        }
+        feed.conditions = values.map(|values| Examples::new(&values, run.device));
+        let trained = model.params.entries.iter().filter(|param| !param.name.starts_with("condition.text."));
+        let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, run));
+        let pace = Options { arch: Some(model.config.arch), ..Options::default() }.pace(count as usize, run);
+        Ok(Self { model, optimiser, feed, pace, run: *run })
+    }
+}
+
+impl Objective for Likelihood {
+    fn pace(&self) -> Pace {
+        self.pace
+    }
+
+    fn step(&mut self, step: &mut Step) {
+        let (network, (images, conditions)) = (&self.model.network, self.feed.take(&step.batch, &mut step.rng));
+        let conditioning = network.conditioner.forward(conditions.as_ref(), step.precision);
+        let loss = network.nats(&images, &conditioning, Mode::training(step.precision), Some(&mut step.rng)).mean(None);
+        step.minimise(&mut self.optimiser, &loss);
+        step.log("bits_per_dim", &(loss / LN_2));
+    }
+
+    fn parts(&self) -> (Vec<&Params>, Vec<&Optimiser>) {
+        (vec![&self.model.params], vec![&self.optimiser])
+    }
+
+    fn snapshot(&self) -> Result<Checkpoint> {
+        let _guard = tch::no_grad_guard();
+        let (model, Run { seed, precision, .. }) = (self.model.copy_with(self.optimiser.averaged())?, self.run);
+        // Running statistics trail the weights, badly so in a short run.
+        for pass in (0..4).filter(|_| model.config.arch == Arch::SingleStack) {
+            let rng = &mut random::stream(seed, Purpose::Calibration, pass);
+            let batch = random::integers(rng, self.pace.batch_size.min(64) as i64, self.pace.examples as i64);
+            let (images, conditions) = self.feed.take(&batch, rng);
+            let conditioning = model.network.conditioner.forward(conditions.as_ref(), precision);
+            drop(model.network.nats(&images, &conditioning, Mode::calibration(precision, pass), None));
+        }
+        Ok(model.checkpoint())
+    }
+}

@@ -1,0 +1,25 @@
+//! The extension module `pixelrs._native`, and the only code that knows of Python.
+//! Arrays cross through NumPy's array interface, and options as JSON.
+
+mod arrays;
+mod boundary;
+mod models;
+mod training;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<PyModule>) -> PyResult<()> {
+    // Panics reach Python as exceptions, so they need not print. This hook is the extension's own.
+    if std::env::var_os("RUST_BACKTRACE").is_none() {
+        std::panic::set_hook(Box::new(|_| {}));
+    }
+    module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+    module.add("CPU_HAS_BF16", crate::backend::simd::Target::best(tch::Kind::BFloat16).is_some())?;
+    module.add_class::<models::Checkpoint>()?;
+    module.add_class::<models::PixelCnn>()?;
+    module.add_class::<models::Autoencoder>()?;
+    module.add_class::<models::TextEncoder>()?;
+    module.add_class::<models::StackGan>()?;
+    module.add_class::<training::Trainer>()
+}

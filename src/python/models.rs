@@ -1,0 +1,238 @@
+//! Checkpoints and trained models. Their weights never change, so models share a checkpoint's tensors.
+
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+use tch::{Kind, Tensor};
+
+use super::arrays::{Array, Exported};
+use super::boundary::{Guarded, detached, device, precision, with_progress};
+use crate::model::{Model, Network};
+use crate::pixelcnn::conditioning::Conditions;
+use crate::sample::{self, Drawing, Sampler};
+use crate::{checkpoint, pixelcnn, stackgan, text};
+
+#[pyclass(frozen)]
+pub struct Checkpoint(pub Guarded<checkpoint::Checkpoint>);
+
+impl From<checkpoint::Checkpoint> for Checkpoint {
+    fn from(checkpoint: checkpoint::Checkpoint) -> Self {
+        Self(Guarded::new(checkpoint))
+    }
+}
+
+impl Checkpoint {
+    fn model<N: Network + Send>(&self, py: Python, cuda: Option<usize>) -> PyResult<Model<N>>
+    where
+        N::Config: Send,
+    {
+        detached(py, || Model::from_checkpoint(&self.0.lock(), device(cuda)))
+    }
+}
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(py: Python, kind: &str, config: &str, arrays: BTreeMap<String, Array>) -> PyResult<Self> {
+        detached(py, || {
+            let tensors =
+                arrays.iter().map(|(name, array)| (name.clone(), array.tensor().to_kind(Kind::Float).copy())).collect();
+            Ok(checkpoint::Checkpoint::new(kind, &serde_json::from_str::<serde_json::Value>(config)?, tensors).into())
+        })
+    }
+
+    #[staticmethod]
+    fn load(py: Python, path: PathBuf) -> PyResult<Self> {
+        detached(py, || Ok(checkpoint::Checkpoint::load(&path)?.into()))
+    }
+
+    fn save(&self, py: Python, path: PathBuf, history: &str) -> PyResult<()> {
+        detached(py, || self.0.lock().save(&path, &serde_json::from_str(history)?))
+    }
+
+    /// The kind, the configuration and history as JSON, and the number of stored values.
+    fn describe(&self, py: Python) -> PyResult<(String, String, String, usize)> {
+        detached(py, || {
+            let stored = self.0.lock();
+            Ok((
+                stored.kind.clone(),
+                stored.config.to_string(),
+                stored.history.to_string(),
+                stored.tensors.values().map(Tensor::numel).sum(),
+            ))
+        })
+    }
+
+    /// Copies of the tensors.
+    fn arrays(&self, py: Python) -> PyResult<BTreeMap<String, Exported>> {
+        detached(py, || {
+            Ok(self.0.lock().tensors.iter().map(|(name, tensor)| (name.clone(), tensor.copy().into())).collect())
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+pub enum GivenConditions {
+    Values(Array),
+    Captions(Vec<String>),
+}
+
+pub fn conditions(given: &Option<GivenConditions>) -> Conditions {
+    match given {
+        None => Conditions::None,
+        Some(GivenConditions::Values(values)) => Conditions::Values(values.tensor()),
+        Some(GivenConditions::Captions(captions)) => Conditions::Captions(captions.clone()),
+    }
+}
+
+/// The sampler is lowered on first use.
+#[pyclass(frozen)]
+pub struct PixelCnn(Guarded<(pixelcnn::PixelCnn, OnceCell<Sampler>)>);
+
+#[pymethods]
+impl PixelCnn {
+    #[new]
+    fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
+        Ok(Self(Guarded::new((checkpoint.model(py, cuda)?.network, OnceCell::new()))))
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn sample(
+        &self,
+        py: Python,
+        count: i64,
+        given: Option<GivenConditions>,
+        known: Option<(Array, Array)>,
+        drawing: (f64, Option<i64>),
+        seed: u64,
+        report: Py<PyAny>,
+    ) -> PyResult<Exported> {
+        with_progress(py, &report, |progress| {
+            let (model, sampler) = &*self.0.lock();
+            let known = known.as_ref().map(|(images, mask)| (images.tensor(), mask.tensor()));
+            let (conditions, known) = (&conditions(&given), known.as_ref().map(|(images, mask)| (images, mask)));
+            let request =
+                sample::Request { count, seed, drawing: Drawing::new(drawing.0, drawing.1)?, conditions, known };
+            Ok(sampler.get_or_init(|| Sampler::new(model)).sample(model, &request, progress)?.into())
+        })
+    }
+
+    fn log_prob(
+        &self,
+        py: Python,
+        images: Array,
+        given: Option<GivenConditions>,
+        per_pixel: bool,
+        report: Py<PyAny>,
+    ) -> PyResult<Exported> {
+        with_progress(py, &report, |progress| {
+            Ok(self.0.lock().0.log_prob(&images.tensor(), &conditions(&given), per_pixel, progress)?.into())
+        })
+    }
+
+    fn receptive_field(&self, py: Python, y: i64, x: i64) -> PyResult<Vec<(i64, i64)>> {
+        detached(py, || {
+            let model = &self.0.lock().0;
+            Ok(Vec::from_iter(model.graph.receptive_field((y, x), model.config.width)))
+        })
+    }
+
+    /// The uniform numbers that `sample` draws with.
+    #[staticmethod]
+    fn noise(py: Python, seed: u64, count: i64, shape: [i64; 3]) -> PyResult<Exported> {
+        detached(py, || Ok(sample::noise(seed, 0..count, shape).into()))
+    }
+}
+
+#[pyclass(frozen)]
+pub struct Autoencoder(Guarded<Model<pixelcnn::autoencoder::Autoencoder>>);
+
+#[pymethods]
+impl Autoencoder {
+    #[new]
+    fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
+        Ok(Self(Guarded::new(checkpoint.model(py, cuda)?)))
+    }
+
+    fn encode(&self, py: Python, images: Array, report: Py<PyAny>) -> PyResult<Exported> {
+        with_progress(py, &report, |progress| Ok(self.0.lock().network.encode(&images.tensor(), progress)?.into()))
+    }
+
+    fn decode(&self, py: Python, codes: Array, report: Py<PyAny>) -> PyResult<Exported> {
+        with_progress(py, &report, |progress| Ok(self.0.lock().network.decode(&codes.tensor(), progress)?.into()))
+    }
+
+    fn decoder(&self, py: Python) -> PyResult<Option<Checkpoint>> {
+        detached(py, || Ok(self.0.lock().decoder().map(Checkpoint::from)))
+    }
+}
+
+#[pyclass(frozen)]
+pub struct TextEncoder(Guarded<text::TextEncoder>);
+
+#[pymethods]
+impl TextEncoder {
+    #[new]
+    fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
+        Ok(Self(Guarded::new(checkpoint.model(py, cuda)?.network)))
+    }
+
+    /// With `checked`, a caption of which no word is known is an error.
+    fn embed(
+        &self,
+        py: Python,
+        captions: Vec<String>,
+        checked: bool,
+        kind: &str,
+        report: Py<PyAny>,
+    ) -> PyResult<Exported> {
+        with_progress(py, &report, |progress| {
+            let encoder = self.0.lock();
+            captions.iter().filter(|_| checked).try_for_each(|caption| encoder.config.vocabulary.check(caption))?;
+            Ok(encoder.embed(&captions, precision(kind)?, progress)?.into())
+        })
+    }
+}
+
+#[pyclass(frozen)]
+pub struct StackGan(Guarded<Model<stackgan::generator::Generator>>);
+
+#[pymethods]
+impl StackGan {
+    #[new]
+    fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
+        Ok(Self(Guarded::new(checkpoint.model(py, cuda)?)))
+    }
+
+    fn text_encoder(&self, py: Python) -> PyResult<Option<Checkpoint>> {
+        detached(py, || Ok(self.0.lock().text_encoder().map(Checkpoint::from)))
+    }
+
+    #[allow(clippy::too_many_arguments)]
+    fn sample(
+        &self,
+        py: Python,
+        embeddings: Option<Array>,
+        each: i64,
+        seed: u64,
+        shares_noise: bool,
+        stage: i64,
+        kind: &str,
+        report: Py<PyAny>,
+    ) -> PyResult<Exported> {
+        with_progress(py, &report, |progress| {
+            let (embeddings, precision) = (embeddings.as_ref().map(Array::tensor), precision(kind)?);
+            let request =
+                stackgan::Request { embeddings: embeddings.as_ref(), each, seed, shares_noise, stage, precision };
+            Ok(self.0.lock().sample(&request, progress)?.into())
+        })
+    }
+
+    /// The normal numbers that `sample` draws with.
+    #[staticmethod]
+    fn noise(py: Python, seed: u64, count: i64, size: i64) -> PyResult<Exported> {
+        detached(py, || Ok(stackgan::noise(seed, 0..count, size).into()))
+    }
+}

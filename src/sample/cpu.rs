@@ -1,0 +1,307 @@
+//! The native back end. Each thread draws a block of whole images, whose pixels are the rows of small matrix
+//! products over weights packed once. Nothing is allocated per pixel.
+
+use std::ops::Range;
+
+use tch::Tensor;
+
+use super::draw::Dealer;
+use super::plan::{Buffer, Op, Plan, Site};
+use super::{Batch, Drawing, Progress};
+use crate::backend::memory::{self, Scratch, values, values_mut};
+use crate::backend::simd::{Float, Kernel, Machine, Target};
+use crate::backend::threads;
+use crate::error::Result;
+use crate::kernels::matmul::{Gather, Panels, multiply};
+use crate::kernels::{Tap, part};
+use crate::nn::Activation;
+use crate::pixelcnn::graph::{MAP, PIXELS};
+use crate::pixelcnn::logistic::Mixture;
+
+/// Rows in one product.
+const BAND: usize = 48;
+/// Multiply-adds that a thread does between two reports of progress: a few tens of milliseconds.
+const WORK_BETWEEN_REPORTS: usize = 1 << 31;
+
+/// Images drawn at once. A thread takes enough to fill a band, within 64 MB of caches.
+pub fn most_images(plan: &Plan) -> usize {
+    let wavefront = (plan.height * plan.width).div_ceil(plan.steps());
+    (BAND / wavefront).min((1 << 24) / plan.state_size()).clamp(1, 24) * threads::count()
+}
+
+/// A buffer's place in the state of an image.
+#[derive(Clone, Copy)]
+struct Located {
+    buffer: Buffer,
+    start: usize,
+}
+
+impl Located {
+    #[inline(always)]
+    fn at(&self, row: &Row, tap: Tap) -> usize {
+        row.state + self.start + self.buffer.place(row.site, tap) * self.buffer.width
+    }
+
+    /// The same buffer, from feature `first` on.
+    fn from(self, first: usize) -> Self {
+        Self { start: self.start + first, ..self }
+    }
+}
+
+/// One pixel of one image.
+struct Row {
+    image: usize,
+    /// Where the image's state starts.
+    state: usize,
+    site: Site,
+}
+
+/// An `Op` as plain memory, which threads can share.
+struct Packed {
+    /// A buffer, a tap, and the floats to read from there on: neighbouring taps join into one run.
+    runs: Vec<(Located, Tap, usize)>,
+    weights: Panels,
+    columns: usize,
+    addends: Vec<Located>,
+    activation: Activation,
+    norm: Option<[Vec<f32>; 2]>,
+    target: Located,
+    width: usize,
+}
+
+pub struct Native {
+    target: Target,
+    /// In the order of `Plan::ops`.
+    ops: Vec<Packed>,
+    buffers: Vec<Located>,
+    state_size: usize,
+    table: Vec<f32>,
+}
+
+impl Native {
+    pub fn new(plan: &Plan, target: Target) -> Self {
+        struct Pack<'a>(&'a Tensor);
+        impl Kernel for Pack<'_> {
+            type Output = Panels;
+            fn run<M: Machine>(self, machine: M) -> Panels {
+                Panels::of(Float(machine.simd()), [values(self.0)], self.0.size()[1] as usize)
+            }
+        }
+
+        let mut state_size = 0;
+        let locate = |&buffer: &Buffer| {
+            let start = state_size;
+            state_size += (buffer.places() * buffer.width).next_multiple_of(16);
+            Located { buffer, start }
+        };
+        let buffers: Vec<Located> = plan.buffers.iter().map(locate).collect();
+        let pack = |op: &Op| Packed {
+            runs: (op.reads.iter())
+                .flat_map(|read| {
+                    let runs = read.taps.chunk_by(|a, b| a.dy == b.dy && a.dx + 1 == b.dx);
+                    runs.map(|run| (buffers[read.buffer], run[0], run.len() * read.features))
+                })
+                .collect(),
+            weights: target.run(Pack(&op.weight)),
+            columns: op.weight.size()[1] as usize,
+            addends: op.addends.iter().map(|&(id, first)| buffers[id].from(first)).collect(),
+            activation: op.activation,
+            norm: op.norm.as_ref().map(|norm| norm.each_ref().map(|part| values::<f32>(part).to_vec())),
+            target: buffers[op.target].from(op.features.start),
+            width: op.features.len(),
+        };
+        let ops = plan.ops().map(pack).collect();
+        // An odd number of cache lines spreads the images of a block over the cache's sets.
+        Self { target, ops, buffers, state_size: state_size | 16, table: values::<f32>(&plan.table).to_vec() }
+    }
+
+    pub fn sample(&self, plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
+        self.target.run(Job { native: self, plan, batch, drawing, progress })
+    }
+}
+
+struct Job<'a> {
+    native: &'a Native,
+    plan: &'a Plan,
+    batch: Batch,
+    drawing: Drawing,
+    progress: Progress<'a>,
+}
+
+/// What the threads need of a plan, for one step.
+struct Step {
+    row_sites: Vec<Site>,
+    sites: Vec<Site>,
+}
+
+/// What all blocks share.
+struct Shared<'a> {
+    native: &'a Native,
+    /// By op: `[1 or images, columns]`.
+    biases: Vec<&'a [f32]>,
+    row_ops: usize,
+    /// The ops of each pass, and the colours that it draws.
+    passes: Vec<(Range<usize>, Range<usize>)>,
+    outputs: Located,
+    mixture: Option<Mixture>,
+    /// Height, width, colours and levels.
+    shape: [usize; 4],
+    noise: &'a [f32],
+}
+
+/// One thread's images.
+struct Block<'a> {
+    first: usize,
+    /// `[images, H, W, colours]`; negative until drawn.
+    values: &'a mut [i32],
+    state: Scratch,
+    rows: Vec<Row>,
+    gather: Gather,
+    sums: Scratch,
+    dealer: Dealer,
+}
+
+impl Kernel for Job<'_> {
+    type Output = Result<Tensor>;
+
+    fn run<M: Machine>(self, machine: M) -> Result<Tensor> {
+        let Self { native, plan, batch: Batch { noise, given: mut images, conditioning }, drawing, progress } = self;
+        let (machine, count, pixels) = (Float(machine.simd()), noise.size()[0] as usize, plan.height * plan.width);
+        let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(conditioning.bias.as_ref())).collect();
+        let mut next = plan.row_ops.len();
+        let passes = plan.passes.iter().enumerate().map(|(pass, ops)| {
+            next += ops.len();
+            (next - ops.len()..next, plan.colours_of(pass))
+        });
+        let shared = Shared {
+            native,
+            biases: biases.iter().map(values).collect(),
+            row_ops: plan.row_ops.len(),
+            passes: passes.collect(),
+            outputs: native.buffers[plan.outputs],
+            mixture: plan.mixture,
+            shape: [plan.height, plan.width, plan.colours, plan.levels],
+            noise: values(&noise),
+        };
+
+        let (each, map) = (count.div_ceil(threads::count()), conditioning.map.map(|map| map.contiguous()));
+        let (map, widest) =
+            (map.as_ref().map_or(&[][..], values::<f32>), native.ops.iter().map(|op| op.weights.stride).max());
+        let blocks = values_mut::<i32>(&mut images).chunks_mut(each * pixels * plan.colours).enumerate();
+        let mut blocks: Vec<Block> = threads::map(blocks, |(block, values)| {
+            let (first, [height, width, colours, levels]) = (block * each, shared.shape);
+            let mut state = memory::zeros(values.len() / (height * width * colours) * native.state_size);
+            for (image, state) in (first..).zip(state.chunks_mut(native.state_size)) {
+                let own = part(map, image, map.len() / count);
+                state[native.buffers[MAP].start..][..own.len()].copy_from_slice(own);
+            }
+            let (gather, sums) = (Gather::new(0, 1), memory::zeros(BAND * widest.unwrap_or(0)));
+            Block { first, values, state, rows: Vec::new(), gather, sums, dealer: Dealer::new(drawing, levels) }
+        });
+
+        let work = each * pixels * plan.ops().map(|op| op.weight.numel() + 64).sum::<usize>();
+        let stretch = plan.steps().div_ceil(work.div_ceil(WORK_BETWEEN_REPORTS));
+        for start in (0..plan.steps()).step_by(stretch) {
+            let end = plan.steps().min(start + stretch);
+            let steps: Vec<Step> = (start..end)
+                .map(|step| Step { row_sites: plan.row_sites(step).collect(), sites: plan.sites(step).collect() })
+                .collect();
+            threads::map(&mut blocks, |block| steps.iter().for_each(|step| block.advance(machine, &shared, step)));
+            progress(end as f64 / plan.steps() as f64)?;
+        }
+        drop(blocks);
+        Ok(images)
+    }
+}
+
+impl Block<'_> {
+    fn advance<M: Machine<Element = f32>>(&mut self, machine: M, shared: &Shared, step: &Step) {
+        self.select(shared, &step.row_sites);
+        (0..shared.row_ops).for_each(|op| self.run(machine, &shared.native.ops[op], shared.biases[op]));
+        self.select(shared, &step.sites);
+        for (ops, colours) in &shared.passes {
+            ops.clone().for_each(|op| self.run(machine, &shared.native.ops[op], shared.biases[op]));
+            self.draw(machine, shared, colours.clone());
+        }
+    }
+
+    fn select(&mut self, shared: &Shared, sites: &[Site]) {
+        let (first, size) = (self.first, shared.native.state_size);
+        self.rows.clear();
+        for image in 0..self.state.len() / size {
+            self.rows.extend(sites.iter().map(|&site| Row { image: first + image, state: image * size, site }));
+        }
+    }
+
+    fn run<M: Machine<Element = f32>>(&mut self, machine: M, op: &Packed, biases: &[f32]) {
+        let (state, sums, gather) = (&mut self.state[..], &mut self.sums[..], &mut self.gather);
+        let (stride, bias_step) = (op.weights.stride, if biases.len() > op.columns { op.columns } else { 0 });
+        for rows in self.rows.chunks(BAND) {
+            machine.vectorize(
+                #[inline(always)]
+                || {
+                    for (row, sum) in rows.iter().zip(sums.chunks_exact_mut(stride)) {
+                        let bias = &biases[row.image * bias_step..][..op.columns];
+                        for at in machine.starts(op.columns) {
+                            machine.store_f32(&mut sum[at..], machine.load_f32(&bias[at..]));
+                        }
+                        for addend in &op.addends {
+                            let addend = &state[addend.at(row, Tap::CENTRE)..][..op.columns];
+                            for at in machine.starts(op.columns) {
+                                let total = machine.load_f32(&sum[at..]) + machine.load_f32(&addend[at..]);
+                                machine.store_f32(&mut sum[at..], total);
+                            }
+                        }
+                    }
+                    if !op.runs.is_empty() {
+                        gather.reset(rows.len());
+                        for (buffer, tap, length) in &op.runs {
+                            gather.push(*length, rows.iter().map(|row| buffer.at(row, *tap)));
+                        }
+                        multiply(machine, state, gather, 0..rows.len(), &op.weights, sums);
+                    }
+                    for (row, sum) in rows.iter().zip(sums.chunks_exact(stride)) {
+                        let out = &mut state[op.target.at(row, Tap::CENTRE)..][..op.width];
+                        op.activation.forward(machine, sum, out, &mut []);
+                        if let Some([scale, shift]) = &op.norm {
+                            for at in machine.starts(op.width) {
+                                let normal = machine
+                                    .load_f32(&out[at..])
+                                    .mul_add(machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+                                machine.store_f32(&mut out[at..], normal);
+                            }
+                        }
+                    }
+                },
+            );
+        }
+    }
+
+    /// Draws `drawn` colours of each selected pixel, and writes their input features.
+    fn draw<M: Machine>(&mut self, machine: M, shared: &Shared, drawn: Range<usize>) {
+        let ([height, width, colours, levels], native) = (shared.shape, shared.native);
+        let features = native.table.len() / (colours * levels);
+        machine.vectorize(
+            #[inline(always)]
+            || {
+                for row in &self.rows {
+                    let pixel = |image: usize| ((image * height + row.site.0) * width + row.site.1) * colours;
+                    let values = &mut self.values[pixel(row.image - self.first)..][..colours];
+                    let (noise, outputs) =
+                        (&shared.noise[pixel(row.image)..], &self.state[shared.outputs.at(row, Tap::CENTRE)..]);
+                    if let Some(mixture) = shared.mixture {
+                        self.dealer.mixture(machine, mixture, outputs, noise, values);
+                    } else if values[drawn.start] < 0 {
+                        values[drawn.start] =
+                            self.dealer.softmax(machine, part(outputs, drawn.start, levels), noise[drawn.start]) as i32;
+                    }
+                    for colour in drawn.clone() {
+                        let embedded = part(&native.table, colour * levels + values[colour] as usize, features);
+                        let at = native.buffers[PIXELS].at(row, Tap::CENTRE) + colour * features;
+                        self.state[at..][..features].copy_from_slice(embedded);
+                    }
+                }
+            },
+        );
+    }
+}

@@ -1,0 +1,144 @@
+//! Exact, cached sampling. A PixelCNN is lowered once to a `Plan`, which every back end reads.
+
+mod cpu;
+mod draw;
+pub mod plan;
+mod tensor;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use tch::{Device, Kind, Tensor};
+
+use crate::backend::simd::Target;
+use crate::error::{Result, ensure, ensure_within};
+use crate::pixelcnn::PixelCnn;
+use crate::pixelcnn::conditioning::{Conditioning, Conditions};
+use crate::random::{self, Purpose};
+use plan::Plan;
+
+/// The most values that one call returns.
+const MOST_VALUES: i64 = 1 << 34;
+
+/// How a value is drawn from its distribution.
+#[derive(Clone, Copy)]
+pub struct Drawing {
+    /// The reciprocal of the temperature.
+    sharpness: f64,
+    /// Values tied with the k-th likeliest are kept too.
+    top_k: Option<i64>,
+}
+
+impl Drawing {
+    /// A temperature of 0 takes the likeliest value.
+    pub fn new(temperature: f64, top_k: Option<i64>) -> Result<Self> {
+        ensure!(temperature.is_finite() && temperature >= 0.0, "temperature must be 0 or more, not {temperature}");
+        ensure!(top_k.is_none_or(|k| k >= 1), "top_k must be 1 or more, not {}", top_k.unwrap_or(0));
+        Ok(if temperature < 1e-6 {
+            Self { sharpness: 1.0, top_k: Some(1) }
+        } else {
+            Self { sharpness: 1.0 / temperature, top_k }
+        })
+    }
+}
+
+pub struct Request<'a> {
+    pub count: i64,
+    pub seed: u64,
+    pub drawing: Drawing,
+    pub conditions: &'a Conditions,
+    /// Images, and a mask of the sub-pixels to keep. Each has one entry for all images, or one each.
+    pub known: Option<(&'a Tensor, &'a Tensor)>,
+}
+
+/// The inputs of some consecutive images.
+struct Batch {
+    /// `[B, H, W, colours]`
+    noise: Tensor,
+    /// `[B, H, W, colours]` int32 on the CPU: the value to keep, or -1 to draw one.
+    given: Tensor,
+    conditioning: Conditioning,
+}
+
+/// Tells the caller which share of the work is done. An error stops it.
+type Progress<'a> = &'a mut dyn FnMut(f64) -> Result<()>;
+
+enum Backend {
+    Native(cpu::Native),
+    Tensor,
+}
+
+pub struct Sampler {
+    plan: Plan,
+    backend: Backend,
+}
+
+/// One uniform number in (0, 1) for each sub-pixel of the images numbered `images`.
+pub fn noise(seed: u64, images: Range<i64>, shape: [i64; 3]) -> Tensor {
+    let each: Vec<Tensor> =
+        images.map(|image| random::uniform(&mut random::stream(seed, Purpose::Image, image as u64), &shape)).collect();
+    Tensor::stack(&each, 0).clamp_min(0.5f64.powi(25))
+}
+
+impl Sampler {
+    /// The fastest back end for the model's device.
+    pub fn new(model: &PixelCnn) -> Self {
+        Self::on(model, Target::best(Kind::Float).filter(|_| model.graph.device == Device::Cpu))
+    }
+
+    /// The native back end on `target`, or else the tensor one.
+    pub fn on(model: &PixelCnn, target: Option<Target>) -> Self {
+        let plan = tch::no_grad(|| Plan::lower(model));
+        let backend = target.map_or(Backend::Tensor, |target| Backend::Native(cpu::Native::new(&plan, target)));
+        Self { plan, backend }
+    }
+
+    /// `[count, H, W, colours]` on the CPU: uint8, or int32 above 256 levels. `model` is the one that was lowered.
+    pub fn sample(
+        &self,
+        model: &PixelCnn,
+        request: &Request,
+        mut progress: impl FnMut(f64) -> Result<()>,
+    ) -> Result<Tensor> {
+        let _guard = tch::no_grad_guard();
+        let (plan, count) = (&self.plan, request.count);
+        let shape = [plan.height, plan.width, plan.colours].map(|size| size as i64);
+        ensure_within("the number of images", count, 1, MOST_VALUES / shape.iter().product::<i64>())?;
+        model.conditioner.check(request.conditions, count)?;
+        request.known.map_or(Ok(()), |(images, _)| model.config.check_images(images))?;
+        let full = [count, shape[0], shape[1], shape[2]];
+        let known = request.known.map(|(images, mask)| (images.expand(full, false), mask.expand(full, false)));
+        let batch = |images: Range<i64>| {
+            let noise = noise(request.seed, images.clone(), shape);
+            let mut given = Tensor::full(noise.size(), -1, (Kind::Int, Device::Cpu));
+            if let Some((values, mask)) = &known {
+                let [values, mask] = [values, mask].map(|all| all.slice(0, images.start, images.end, 1));
+                given = values.to_kind(Kind::Int).where_self(&mask, &given).contiguous();
+            }
+            Ok::<_, crate::Error>(Batch {
+                noise,
+                given,
+                conditioning: model.conditioner.evaluate(request.conditions, images, Kind::Double)?,
+            })
+        };
+
+        let result = Tensor::empty(full, (model.config.value_kind(), Device::Cpu));
+        let most = match self.backend {
+            Backend::Native(_) => cpu::most_images(plan),
+            Backend::Tensor => tensor::most_images(plan),
+        };
+        // Equal batches leave no thread idle in the last one.
+        let size = (count as usize).div_ceil((count as usize).div_ceil(most));
+        for start in (0..count).step_by(size) {
+            let length = (size as i64).min(count - start);
+            let (batch, drawing) = (batch(start..start + length)?, request.drawing);
+            let progress = &mut |share: f64| progress((start as f64 + share * length as f64) / count as f64);
+            result.narrow(0, start, length).copy_(&match &self.backend {
+                Backend::Native(native) => native.sample(plan, batch, drawing, progress),
+                Backend::Tensor => tensor::sample(plan, batch, drawing, progress),
+            }?);
+        }
+        Ok(result)
+    }
+}

@@ -1,0 +1,118 @@
+//! The plan in tensor operations, for any device. It is also the readable account of what the native back end does.
+
+use std::ops::Range;
+
+use tch::{Kind, Tensor};
+
+use super::plan::{Op, Plan, Site};
+use super::{Batch, Drawing, Progress};
+use crate::error::Result;
+use crate::kernels::Tap;
+use crate::nn::activate;
+use crate::pixelcnn::graph::{Id, MAP, PIXELS};
+
+/// Images drawn at once: about a gigabyte of caches.
+pub fn most_images(plan: &Plan) -> usize {
+    ((1 << 28) / plan.state_size()).clamp(1, 1024)
+}
+
+struct State<'a> {
+    plan: &'a Plan,
+    /// Each `[B, places, width]`.
+    buffers: Vec<Tensor>,
+}
+
+impl State<'_> {
+    fn indices(&self, values: impl Iterator<Item = usize>) -> Tensor {
+        Tensor::from_slice(&values.map(|value| value as i64).collect::<Vec<_>>()).to_device(self.plan.table.device())
+    }
+
+    /// A view of some features of a buffer, and the places of `taps` around each site in it.
+    fn locate(&self, id: Id, features: Range<usize>, sites: &[Site], taps: &[Tap]) -> (Tensor, Tensor) {
+        let buffer = self.plan.buffers[id];
+        let places = self.indices(sites.iter().flat_map(|&site| taps.iter().map(move |&tap| buffer.place(site, tap))));
+        (self.buffers[id].narrow(2, features.start as i64, features.len() as i64), places)
+    }
+
+    /// `[B, sites, taps * features]`
+    fn read(&self, id: Id, features: Range<usize>, sites: &[Site], taps: &[Tap]) -> Tensor {
+        let (view, places) = self.locate(id, features, sites, taps);
+        view.index_select(1, &places).reshape([view.size()[0], sites.len() as i64, -1])
+    }
+
+    fn write(&self, id: Id, features: Range<usize>, sites: &[Site], values: &Tensor) {
+        let (mut view, places) = self.locate(id, features, sites, &[Tap::CENTRE]);
+        let _ = view.index_copy_(1, &places, values);
+    }
+
+    fn run(&self, op: &Op, bias: &Tensor, sites: &[Site]) {
+        let reads: Vec<Tensor> =
+            op.reads.iter().map(|read| self.read(read.buffer, 0..read.features, sites, &read.taps)).collect();
+        let product = (!reads.is_empty()).then(|| Tensor::cat(&reads, 2).matmul(&op.weight));
+        let columns = op.weight.size()[1] as usize;
+        let addends =
+            op.addends.iter().map(|&(id, start)| self.read(id, start..start + columns, sites, &[Tap::CENTRE]));
+        let mut values =
+            activate(op.activation, &addends.chain(product).fold(bias.unsqueeze(1), |sum, part| part + sum));
+        if let Some([scale, shift]) = &op.norm {
+            values = shift.addcmul(&values, scale);
+        }
+        self.write(op.target, op.features.clone(), sites, &values);
+    }
+}
+
+/// Unnormalised probabilities after temperature and top-k.
+pub fn weights(logits: &Tensor, drawing: Drawing) -> Tensor {
+    let weights = ((logits - logits.amax(-1, true)) * drawing.sharpness).exp();
+    match drawing.top_k.filter(|&k| k < logits.size()[logits.dim() - 1]) {
+        Some(k) => weights * logits.ge_tensor(&logits.topk(k, -1, true, false).0.amin(-1, true)),
+        None => weights,
+    }
+}
+
+pub fn sample(plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
+    let (device, size) = (plan.table.device(), batch.noise.size());
+    let (noise, mut images) =
+        (batch.noise.to_device(device).flatten(1, 2), batch.given.to_device(device).to_kind(Kind::Int64).flatten(1, 2));
+    let zeros = |buffer: &super::plan::Buffer| {
+        Tensor::zeros([size[0], buffer.places() as i64, buffer.width as i64], (Kind::Float, device))
+    };
+    let state = State { plan, buffers: plan.buffers.iter().map(zeros).collect() };
+    if let Some(map) = &batch.conditioning.map {
+        state.buffers[MAP].narrow(1, 0, size[1] * size[2]).copy_(&map.flatten(1, 2));
+    }
+    let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(batch.conditioning.bias.as_ref())).collect();
+    let (levels, features) = (plan.levels as i64, plan.table.size()[1] as usize);
+
+    for step in 0..plan.steps() {
+        let (row, sites): (Vec<Site>, Vec<Site>) = (plan.row_sites(step).collect(), plan.sites(step).collect());
+        let mut biases = biases.iter();
+        plan.row_ops
+            .iter()
+            .zip(&mut biases)
+            .filter(|_| !row.is_empty())
+            .for_each(|(op, bias)| state.run(op, bias, &row));
+        let pixels = state.indices(sites.iter().map(|(y, x)| y * plan.width + x));
+        let (noise, values) = (noise.index_select(1, &pixels), images.index_select(1, &pixels));
+        for (pass, ops) in plan.passes.iter().enumerate() {
+            ops.iter().zip(&mut biases).for_each(|(op, bias)| state.run(op, bias, &sites));
+            let outputs = state.read(plan.outputs, ops[ops.len() - 1].features.clone(), &sites, &[Tap::CENTRE]);
+            for colour in plan.colours_of(pass) {
+                let logits = plan.mixture.map_or_else(
+                    || outputs.shallow_clone(),
+                    |mixture| mixture.logits(&outputs, &values, colour as i64),
+                );
+                let below = weights(&logits, drawing).cumsum(-1, Kind::Float);
+                let threshold = noise.narrow(2, colour as i64, 1) * below.narrow(2, levels - 1, 1);
+                let drawn = below.lt_tensor(&threshold).sum_dim_intlist(-1, false, Kind::Int64);
+                let mut value = values.select(2, colour as i64);
+                value.copy_(&drawn.where_self(&value.lt(0), &value));
+                let embedded = Tensor::embedding(&plan.table, &(value + colour as i64 * levels), -1, false, false);
+                state.write(PIXELS, colour * features..(colour + 1) * features, &sites, &embedded);
+            }
+        }
+        let _ = images.index_copy_(1, &pixels, &values);
+        progress((step + 1) as f64 / plan.steps() as f64)?;
+    }
+    Ok(images.view(&size[..]))
+}

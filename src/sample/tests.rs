@@ -1,0 +1,106 @@
+//! Every back end against a full forward pass on the image that it drew: each value must be the one that its noise
+//! selects from the model's distribution.
+
+use rand::Rng;
+use rand::seq::IndexedRandom;
+use tch::{Device, Kind, Tensor};
+
+use super::{Drawing, Request, Sampler, noise, tensor::weights};
+use crate::backend::simd::{Target, instruction_sets};
+use crate::model::Model;
+use crate::nn::Mode;
+use crate::nn::params::Source;
+use crate::pixelcnn::PixelCnn;
+use crate::pixelcnn::conditioning::Conditions;
+use crate::pixelcnn::config::{Arch, Condition, Config, Head};
+use crate::random::{self, Purpose, Stream};
+
+const IMAGES: i64 = 3;
+
+fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
+    let [height, width, colours] = [11, 14, 4].map(|most| rng.random_range(1..=most));
+    let (condition, conditions) = match rng.random_range(0..4) {
+        0 => (Condition::None, Conditions::None),
+        1 => (
+            Condition::Classes { labels: vec![0.into(), 1.into()] },
+            Conditions::Values(random::integers(rng, IMAGES, 2)),
+        ),
+        2 => (Condition::Vector { size: 5 }, Conditions::Values(random::normal(rng, &[IMAGES, 5]))),
+        _ => (Condition::Map { channels: 2 }, Conditions::Values(random::normal(rng, &[IMAGES, height, width, 2]))),
+    };
+    let levels = *[2, 5, 256, 300].choose(rng).unwrap();
+    let config = Config {
+        arch: [Arch::Masked, Arch::SingleStack, Arch::Gated][case as usize % 3],
+        head: [Head::Softmax, Head::Logistic][case as usize % 2],
+        height,
+        width,
+        colours,
+        levels,
+        channels: rng.random_range(colours..40),
+        layers: rng.random_range(1..4),
+        kernel: *[3, 5, 7].choose(rng).unwrap(),
+        dilations: vec![1, rng.random_range(1..4)],
+        head_channels: *[0, 19].choose(rng).unwrap(),
+        mixtures: rng.random_range(1..11),
+        embedding: rng.random_range(i64::from(levels > 256)..4),
+        dropout: 0.0,
+        spatial: condition.vector_size().is_some() && rng.random(),
+        condition,
+    };
+    let model = Model::<PixelCnn>::new(config, Source::Seed(case), Device::Cpu).unwrap();
+    // Weights that start at zero or one would hide mistakes.
+    for mut tensor in model.params.under("").into_values() {
+        tensor += (random::uniform(rng, &tensor.size()) - 0.5) * (1.0 + tensor.abs()) * 0.2;
+    }
+    (model, conditions)
+}
+
+#[test]
+fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
+    for case in 0..60 {
+        let rng = &mut random::stream(case, Purpose::Step, 0);
+        let (Model { network: model, config, .. }, conditions) = random_model(case, rng);
+        let Config { height, width, colours, levels, .. } = config;
+        let (temperature, top_k) = *[(1.0, None), (1.0, None), (0.6, None), (1.3, Some(3))].choose(rng).unwrap();
+        let (drawing, shape) = (Drawing::new(temperature, top_k).unwrap(), [IMAGES, height, width, colours]);
+        let given = random::integers(rng, shape.iter().product(), levels).view(shape);
+        let known = random::uniform(rng, &shape).lt(if case % 5 == 0 { 0.4 } else { 0.0 });
+        let request =
+            Request { count: IMAGES, seed: case, drawing, conditions: &conditions, known: Some((&given, &known)) };
+        let conditioning = model.conditioner.evaluate(&conditions, 0..IMAGES, Kind::Float).unwrap();
+        let noise = noise(case, 0..IMAGES, [height, width, colours]);
+
+        for target in instruction_sets().into_iter().map(|arch| Some(Target::Float(arch))).chain([None]) {
+            let images = Sampler::on(&model, target).sample(&model, &request, |_| Ok(())).unwrap().to_kind(Kind::Int64);
+            assert_eq!(images.masked_select(&known), given.masked_select(&known), "case {case}");
+            let outputs = model.outputs(&images, &conditioning, Mode::evaluation(Kind::Float), None);
+            let logits = match model.mixture() {
+                Some(mixture) => Tensor::stack(
+                    &Vec::from_iter((0..colours).map(|colour| mixture.logits(&outputs, &images, colour))),
+                    3,
+                ),
+                None => outputs.view([IMAGES, height, width, colours, levels]),
+            };
+            let weights = weights(&logits, drawing).to_kind(Kind::Double);
+            let shares = &weights / weights.sum_dim_intlist(-1, true, None);
+            let own = |all: &Tensor| all.gather(-1, &images.unsqueeze(-1), false).squeeze_dim(-1);
+            let upper = own(&shares.cumsum(-1, Kind::Double));
+            let outside = (&noise - &upper).maximum(&(&upper - own(&shares) - &noise)).masked_fill(&known, 0.0);
+            assert!(outside.max().double_value(&[]) < 2e-5, "case {case}: {}", outside.max().double_value(&[]));
+        }
+    }
+}
+
+#[test]
+fn an_error_from_the_progress_callback_stops_sampling() {
+    let (model, conditions) = random_model(0, &mut random::stream(0, Purpose::Step, 0));
+    let request = Request {
+        count: IMAGES,
+        seed: 0,
+        drawing: Drawing::new(1.0, None).unwrap(),
+        conditions: &conditions,
+        known: None,
+    };
+    let outcome = Sampler::new(&model.network).sample(&model.network, &request, |_| Err(crate::Error::Interrupted));
+    assert!(matches!(outcome, Err(crate::Error::Interrupted)));
+}

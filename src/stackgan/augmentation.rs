@@ -1,0 +1,51 @@
+//! Conditioning Augmentation: the condition is drawn from a normal distribution that the caption's embedding sets,
+//! so that a few captions cover a smooth region.
+
+use tch::Tensor;
+
+use super::config::Config;
+use crate::error::Result;
+use crate::nn::dense::Linear;
+use crate::nn::params::{Init, Scope};
+use crate::nn::{Activation, activate};
+
+pub struct Augmentation {
+    pub linear: Linear,
+    activation: Activation,
+    is_on: bool,
+}
+
+/// Each `[N, condition]`.
+pub struct Condition {
+    pub value: Tensor,
+    pub mean: Tensor,
+    log_variance: Option<Tensor>,
+}
+
+impl Augmentation {
+    pub fn new(scope: &Scope, config: &Config, embedding: i64, init: Init) -> Result<Self> {
+        let activation = config.condition_activation;
+        let linear = Linear::with_init(scope, embedding, 2 * config.condition * activation.halves(), init)?;
+        Ok(Self { linear, activation, is_on: config.augment })
+    }
+
+    /// `noise` is standard normal.
+    pub fn forward(&self, embeddings: &Tensor, noise: &Tensor) -> Condition {
+        let both = activate(self.activation, &self.linear.forward(embeddings));
+        let [mean, log_variance] = both.chunk(2, 1).try_into().expect("two halves");
+        if !self.is_on {
+            return Condition { value: mean.shallow_clone(), mean, log_variance: None };
+        }
+        Condition { value: mean.addcmul(&(&log_variance * 0.5).exp(), noise), mean, log_variance: Some(log_variance) }
+    }
+}
+
+impl Condition {
+    /// The KL divergence from the standard normal. As in the official code, it is the mean over the batch and the
+    /// dimensions, not their sum.
+    pub fn divergence(&self) -> Option<Tensor> {
+        self.log_variance
+            .as_ref()
+            .map(|log_variance| (self.mean.square() + log_variance.expm1() - log_variance).mean(None) * 0.5)
+    }
+}

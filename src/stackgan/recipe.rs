@@ -1,0 +1,83 @@
+//! The two recipes: sizes, optimisers and loss weights.
+
+use serde::Deserialize;
+
+use super::config::{Arch, Config, Text};
+use crate::nn::Activation::{Glu, Identity, Leaky, Relu};
+use crate::optim::{Schedule, Settings};
+use crate::train::{Budget, Pace, Recipe, Run};
+
+#[derive(Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    pub arch: Arch,
+    pub recipe: Recipe,
+    pub size: i64,
+    pub augment: bool,
+    /// The weight of StackGAN++'s colour consistency. The recipe's if absent.
+    pub colour_consistency: Option<f64>,
+}
+
+impl Options {
+    pub fn config(&self, text: Text) -> Config {
+        let Self { arch, recipe, size, augment, .. } = *self;
+        let (noise, condition, condition_activation, activation, widths, later_width, residuals) = match (recipe, arch)
+        {
+            (Recipe::Paper, Arch::V1) => (100, 128, Leaky, Relu, [1024, 512, 256, 128, 64], 128, size / 64),
+            (Recipe::Paper, Arch::V2) => (100, 128, Glu, Glu, [1024, 512, 256, 128, 64], 32, 2),
+            (Recipe::Fast, Arch::V1) => (64, 32, Identity, Relu, [192, 128, 64, 32, 16], 32, size / 64),
+            (Recipe::Fast, Arch::V2) => (64, 32, Identity, Relu, [192, 128, 64, 32, 16], 16, 1),
+        };
+        Config {
+            arch,
+            recipe,
+            size,
+            text,
+            noise,
+            condition,
+            augment,
+            condition_activation,
+            activation,
+            widths,
+            later_width,
+            residuals,
+        }
+    }
+}
+
+pub struct Training {
+    pub pace: Pace,
+    pub generator: Settings,
+    pub critics: Settings,
+    pub divergence_weight: f64,
+    pub colour_consistency: f64,
+}
+
+pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
+    let colour_consistency = if config.text.size().is_none() && config.recipe == Recipe::Paper { 50.0 } else { 0.0 };
+    if config.recipe == Recipe::Paper {
+        let (batch_size, schedule, average) = match config.arch {
+            Arch::V1 => (64, Schedule::Halving { periods: 6 }, None),
+            Arch::V2 => (24, Schedule::Constant, Some(0.01)),
+        };
+        let critics = Settings::adam(run.rate.unwrap_or(2e-4), [0.5, 0.999], schedule);
+        let pace = run.pace(examples, batch_size, Budget::Epochs(600.0));
+        return Training {
+            pace,
+            generator: Settings { average, ..critics },
+            critics,
+            divergence_weight: 2.0,
+            colour_consistency,
+        };
+    }
+    let critics =
+        Settings::adam(run.rate.unwrap_or(1e-3), [0.0, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.5 });
+    let pace = run.pace(examples, if run.device.is_cuda() { 64 } else { 16 }, Budget::Steps(20_000));
+    Training {
+        pace,
+        generator: Settings { average: Some(0.05), ..critics },
+        critics,
+        divergence_weight: 0.3,
+        colour_consistency,
+    }
+}

@@ -1,0 +1,106 @@
+//! The characters and words of the training captions, so that any script works.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use unicode_normalization::UnicodeNormalization;
+use unicode_segmentation::UnicodeSegmentation;
+
+use crate::error::{Result, ensure};
+
+pub const MOST_CHARACTERS: usize = 2000;
+/// Only the commonest words are kept.
+const MOST_WORDS: usize = 50_000;
+
+/// Token 0 is padding, and token 1 is anything unknown.
+pub const SPECIAL_TOKENS: i64 = 2;
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(from = "Lists", into = "Lists")]
+pub struct Vocabulary {
+    lists: Lists,
+    characters: HashMap<char, i64>,
+    words: HashMap<String, i64>,
+}
+
+/// Commonest first.
+#[derive(Clone, Serialize, Deserialize)]
+struct Lists {
+    characters: String,
+    words: Vec<String>,
+}
+
+impl From<Lists> for Vocabulary {
+    fn from(lists: Lists) -> Self {
+        let characters = lists.characters.chars().zip(SPECIAL_TOKENS..).collect();
+        Self { characters, words: lists.words.iter().cloned().zip(SPECIAL_TOKENS..).collect(), lists }
+    }
+}
+
+impl From<Vocabulary> for Lists {
+    fn from(vocabulary: Vocabulary) -> Self {
+        vocabulary.lists
+    }
+}
+
+/// A caption's words, joined by single spaces. Case, punctuation and Unicode form make no difference.
+fn normalised(caption: &str) -> String {
+    caption.nfkc().collect::<String>().to_lowercase().unicode_words().collect::<Vec<_>>().join(" ")
+}
+
+fn commonest_first<T: Ord + std::hash::Hash>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    let mut counts = HashMap::new();
+    items.for_each(|item| *counts.entry(item).or_insert(0i64) -= 1);
+    let mut ranked: Vec<(i64, T)> = counts.into_iter().map(|(item, count)| (count, item)).collect();
+    ranked.sort();
+    ranked.into_iter().map(|(_, item)| item)
+}
+
+fn check_length(caption: &str) -> Result<()> {
+    ensure!(
+        caption.chars().nth(MOST_CHARACTERS).is_none(),
+        "the caption that starts {:?} is over {MOST_CHARACTERS} characters long; shorten it",
+        caption.chars().take(40).collect::<String>()
+    );
+    Ok(())
+}
+
+impl Vocabulary {
+    pub fn of(captions: &[String]) -> Result<Self> {
+        captions.iter().try_for_each(|caption| check_length(caption))?;
+        let texts: Vec<String> = captions.iter().map(|caption| normalised(caption)).collect();
+        let words: Vec<String> = commonest_first(texts.iter().flat_map(|text| text.split_whitespace()))
+            .take(MOST_WORDS)
+            .map(String::from)
+            .collect();
+        ensure!(!words.is_empty(), "the captions hold no words");
+        Ok(Lists { characters: commonest_first(texts.iter().flat_map(|text| text.chars())).collect(), words }.into())
+    }
+
+    pub fn tokens(&self, by_word: bool) -> i64 {
+        SPECIAL_TOKENS + if by_word { self.lists.words.len() } else { self.lists.characters.chars().count() } as i64
+    }
+
+    /// At least one token. Unknown characters are left out, as they would only break up the known ones.
+    pub fn encode(&self, caption: &str, by_word: bool) -> Result<Vec<i64>> {
+        check_length(caption)?;
+        let text = normalised(caption);
+        let tokens: Vec<i64> = if by_word {
+            text.split_whitespace().map(|word| self.words.get(word).copied().unwrap_or(1)).collect()
+        } else {
+            text.chars().filter_map(|character| self.characters.get(&character).copied()).collect()
+        };
+        Ok(if tokens.is_empty() { vec![1] } else { tokens })
+    }
+
+    /// Refuses a caption of which no word is known: the image would have nothing to do with it.
+    pub fn check(&self, caption: &str) -> Result<()> {
+        check_length(caption)?;
+        ensure!(
+            normalised(caption).split_whitespace().any(|word| self.words.contains_key(word)),
+            "the model knows no word of the caption {caption:?}. It was trained on captions with words such as: {}",
+            self.lists.words[..self.lists.words.len().min(24)].join(", ")
+        );
+        Ok(())
+    }
+}

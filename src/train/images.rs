@@ -1,0 +1,82 @@
+//! Per-example data, and the augmentation of a batch of images.
+
+use tch::{Device, Kind, Tensor};
+
+use crate::nn;
+use crate::random::{self, Stream};
+
+/// Data up to this size moves to the device whole. Larger data stays where it is, perhaps in a memory map.
+const MOST_DEVICE_BYTES: usize = 4 << 30;
+
+/// A tensor with one row per example.
+pub struct Examples {
+    rows: Tensor,
+    device: Device,
+}
+
+impl Examples {
+    pub fn new(rows: &Tensor, device: Device) -> Self {
+        let fits = rows.numel() * rows.kind().elt_size_in_bytes() <= MOST_DEVICE_BYTES;
+        Self { rows: if fits { rows.to_device(device) } else { rows.shallow_clone() }, device }
+    }
+
+    pub fn count(&self) -> usize {
+        self.rows.size()[0] as usize
+    }
+
+    pub fn take(&self, indices: &Tensor) -> Tensor {
+        self.rows.index_select(0, &indices.to_device(self.rows.device())).to_device(self.device)
+    }
+}
+
+/// Crops each of `[N, H, W, C]` images to `size` at a random place, and with `flip`, mirrors a random half.
+pub fn crop_and_flip(images: &Tensor, size: [i64; 2], flip: bool, rng: &mut Stream) -> Tensor {
+    let (count, height, width, colours) = images.size4().expect("a batch of images");
+    let offsets = |rng: &mut Stream, room: i64| random::integers(rng, count, room + 1).view([-1, 1]);
+    let places = |side: i64| Tensor::arange(side, (Kind::Int64, Device::Cpu));
+    let rows = offsets(rng, height - size[0]) + places(size[0]) + places(count).view([-1, 1]) * height;
+    let mirrored = offsets(rng, i64::from(flip));
+    let columns = offsets(rng, width - size[1]) + (places(size[1]) - mirrored * (size[1] - 1)).abs();
+    // As one gather along each row's bytes, which is far quicker than indexing pixels.
+    let values = (columns.unsqueeze(-1) * colours + places(colours)).view([count, 1, -1]).to_device(images.device());
+    let rows = images.reshape([count * height, -1]).index_select(0, &rows.view(-1).to_device(images.device()));
+    rows.view([count, size[0], -1])
+        .gather(2, &values.expand([count, size[0], -1], false), false)
+        .view([count, size[0], size[1], colours])
+}
+
+/// Values of `levels` levels, scaled to [-1, 1].
+pub fn scaled(images: &Tensor, levels: i64, precision: Kind) -> Tensor {
+    let exact = nn::exact(precision);
+    (images.to_kind(exact) * (2.0 / (levels - 1) as f64) - 1.0).to_kind(precision)
+}
+
+/// The inverse of `scaled`, rounded and clamped, as floats.
+pub fn quantised(images: &Tensor, levels: i64) -> Tensor {
+    ((images.to_kind(Kind::Float) + 1.0) * ((levels - 1) as f64 / 2.0)).round().clamp(0.0, (levels - 1) as f64)
+}
+
+/// Averages blocks of `factor` x `factor` pixels.
+pub fn shrunk(images: &Tensor, factor: i64) -> Tensor {
+    if factor == 1 {
+        return images.shallow_clone();
+    }
+    images.permute([0, 3, 1, 2]).avg_pool2d(factor, factor, 0, false, true, None).permute([0, 2, 3, 1])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Purpose;
+
+    #[test]
+    fn every_result_is_a_window_of_its_own_image_and_both_directions_occur() {
+        let images = Tensor::arange(20 * 5 * 6 * 2, (Kind::Int64, Device::Cpu)).view([20, 5, 6, 2]);
+        let crops = crop_and_flip(&images, [3, 4], true, &mut random::stream(0, Purpose::Step, 0));
+        let is_window =
+            |k: i64, crop: Tensor| (0..9).any(|at| images.get(k).narrow(0, at / 3, 3).narrow(1, at % 3, 4) == crop);
+        let plain: Vec<bool> = (0..20).map(|k| is_window(k, crops.get(k))).collect();
+        assert!((0..20).all(|k| plain[k as usize] != is_window(k, crops.get(k).flip(1))));
+        assert!(plain.contains(&true) && plain.contains(&false));
+    }
+}
