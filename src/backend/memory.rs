@@ -1,7 +1,17 @@
 //! CPU tensors as slices, and aligned scratch space.
 
 use aligned_vec::AVec;
-use tch::{Device, Tensor, kind::Element};
+use tch::{Device, Kind, Tensor};
+
+/// A type that tensors hold. tch's own trait of this name calls bf16 `Kind::Half`.
+pub trait Element: bytemuck::Pod + Send + Sync {
+    const KIND: Kind;
+}
+
+macro_rules! elements {
+    ($($type:ty => $kind:ident),+) => { $(impl Element for $type { const KIND: Kind = Kind::$kind; })+ };
+}
+elements!(f32 => Float, half::bf16 => BFloat16, u8 => Uint8, i32 => Int, i64 => Int64);
 
 fn checked<T: Element>(tensor: &Tensor) -> (*mut T, usize) {
     assert!(tensor.device() == Device::Cpu && tensor.is_contiguous() && tensor.kind() == T::KIND);

@@ -4,9 +4,10 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use bytemuck::Pod;
 use pulp::{Arch, Simd, WithSimd};
 use tch::Kind;
+
+use super::memory::Element;
 
 /// A vector of floats.
 #[derive(Clone, Copy)]
@@ -103,7 +104,7 @@ impl<S: Simd> Lanes<S> {
 pub trait Machine: Copy + Send + Sync {
     type Simd: Simd;
     /// How activations are stored. Sums are always f32.
-    type Element: tch::kind::Element + Pod + Send + Sync;
+    type Element: Element;
     const LANES: usize = Self::Simd::F32_LANES;
     /// Elements in a 32-bit word, the unit that `dot` multiplies.
     const PER_WORD: usize = 4 / size_of::<Self::Element>();

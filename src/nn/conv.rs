@@ -155,7 +155,7 @@ fn convolve(
     }
     let k = weight.size()[0];
     let (stride, border) = (stride_of(k as usize) as i64, i64::from(k > 1));
-    let (x, weight) = (x.permute([0, 3, 1, 2]), weight.to_kind(x.kind()).permute([3, 2, 0, 1]));
+    let (x, weight) = (x.permute([0, 3, 1, 2]), weight.to_kind(x.kind()).permute([3, 2, 0, 1]).contiguous());
     let sum = match direction {
         Direction::Direct => x.conv2d(&weight, None::<Tensor>, stride, border, 1, 1),
         Direction::Adjoint => x.conv_transpose2d(&weight, None::<Tensor>, stride, border, 0, 1, 1),

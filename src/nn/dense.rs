@@ -17,7 +17,7 @@ impl Linear {
     }
 
     pub fn with_init(scope: &Scope, inputs: i64, outputs: i64, init: Init) -> Result<Self> {
-        let weight = scope.get("weight", &[inputs, outputs], init, Role::Other)?;
+        let weight = scope.get("weight", &[inputs, outputs], init, Role::Matrix)?;
         Ok(Self { weight, bias: scope.get("bias", &[outputs], Init::Constant(0.0), Role::Other)? })
     }
 

@@ -17,7 +17,7 @@ pub type Tensors = BTreeMap<String, Tensor>;
 /// How the optimiser treats a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// A hidden linear map, `[.., outputs]`.
+    /// A linear map, `[.., outputs]`.
     Matrix,
     /// An embedding, whose rows are each updated rarely.
     Table,

@@ -62,7 +62,7 @@ pub fn build(config: &Config, scope: &Scope) -> Result<Graph> {
         Head::Softmax => colours * levels,
         Head::Logistic => Mixture { components: mixtures, colours, levels }.outputs(),
     };
-    graph.add(&scope.at("head"), pointwise("outputs", top, outputs, Identity))?;
+    graph.add(&scope.at("head"), pointwise("conv", top, outputs, Identity))?;
     Ok(graph)
 }
 
@@ -78,11 +78,13 @@ fn masked(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
     let mut trunk = graph.add(&scope.at("stem"), Spec { is_conditioned: true, ..stem })?;
     for (scope, dilation) in layers(config, scope) {
         let active = graph.add(&scope, elementwise(vec![trunk], 2 * channels, Relu))?;
-        let narrow = graph.add(&scope.at("down"), pointwise("conv", active, channels, Relu))?;
+        let narrow = graph.add(&scope.at("down"), Spec { gain: 2.0, ..pointwise("conv", active, channels, Relu) })?;
         let middle = convolution("conv", narrow, causal(kernel / 2, dilation), channels, Relu);
-        let middle = graph.add(&scope.at("middle"), Spec { is_conditioned: true, dropout, ..middle })?;
-        trunk = graph
-            .add(&scope.at("up"), Spec { addends: vec![trunk], ..pointwise("conv", middle, 2 * channels, Identity) })?;
+        let middle = graph.add(&scope.at("middle"), Spec { is_conditioned: true, dropout, gain: 2.0, ..middle })?;
+        trunk = graph.add(
+            &scope.at("up"),
+            Spec { addends: vec![trunk], gain: 0.3, ..pointwise("conv", middle, 2 * channels, Identity) },
+        )?;
     }
     graph.add(scope, elementwise(vec![trunk], 2 * channels, Relu))
 }
@@ -107,19 +109,19 @@ fn gated(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
     for (remaining, (scope, dilation)) in (0..config.layers).rev().zip(layers(config, scope)) {
         let rows =
             convolution("conv", vertical, rectangle(-reach..=0, -reach..=reach, dilation), 2 * channels, Identity);
-        let rows = graph.add(&scope.at("vertical"), rows)?;
+        let rows = graph.add(&scope.at("vertical"), Spec { gain: 2.0, ..rows })?;
         if remaining > 0 {
             let gate = Spec { is_conditioned: true, ..elementwise(vec![rows], channels, Gate) };
             vertical = graph.add(&scope.at("vertical"), gate)?;
         }
         let mut gate = convolution("conv", horizontal, rectangle(0..=0, -reach..=0, dilation), channels, Gate);
         gate.links.push(("link", rows, vec![Tap::CENTRE]));
-        let opened = graph.add(&scope.at("horizontal"), Spec { is_conditioned: true, dropout, ..gate })?;
+        let opened = graph.add(&scope.at("horizontal"), Spec { is_conditioned: true, dropout, gain: 3.0, ..gate })?;
         let out = Spec {
             addends: vec![horizontal],
             ..pointwise("conv", opened, channels, if remaining > 0 { Identity } else { Relu })
         };
-        horizontal = graph.add(&scope.at("out"), out)?;
+        horizontal = graph.add(&scope.at("out"), Spec { gain: 0.3, ..out })?;
     }
     Ok(horizontal)
 }

@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::PixelCnn;
 use super::config::{self, Condition};
-use super::objective::{Feed, start_at_histogram};
+use super::objective::Feed;
 use super::recipe::{self, Options};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure, invalid};
@@ -144,7 +144,7 @@ impl Reconstruction {
         };
         model.config.pixelcnn.check_images(images)?;
         if let (Decoder::PixelCnn(decoder), None) = (&model.network.decoder, start) {
-            start_at_histogram(decoder, images);
+            recipe::initialise(decoder, images);
         }
         let optimiser = Optimiser::new(&model.params.entries, recipe::settings(model.config.pixelcnn.arch, run));
         Ok(Self {

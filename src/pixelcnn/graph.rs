@@ -120,8 +120,7 @@ impl Graph {
         for (name, source, mut taps) in spec.links {
             let (scope, inputs) = (scope.at(name), self.features[source].width);
             let is_masked = taps.last() == Some(&Tap::CENTRE) && self.visible(source, 0) < inputs;
-            // Muon suits neither the first layer nor the last.
-            let role = if source < FIRST_LAYER || name == "outputs" { Role::Other } else { Role::Matrix };
+            let role = if source == MAP { Role::Other } else { Role::Matrix };
             let shape = [taps.len() as i64 - i64::from(is_masked), inputs, halves * width];
             let whole = (shape[0] > 0).then(|| scope.get("weight", &shape, init, role)).transpose()?;
             let block = |group| {

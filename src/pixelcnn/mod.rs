@@ -42,7 +42,7 @@ impl Network for PixelCnn {
         config.check()?;
         let table = [config.colours * config.levels, config.embedding];
         let embedding = (config.embedding > 0)
-            .then(|| scope.get("embedding", &table, Init::normal(1.0), Role::Table))
+            .then(|| scope.get("embedding", &table, Init::normal(0.5), Role::Table))
             .transpose()?;
         let graph = architectures::build(config, scope)?;
         let conditioner = Conditioner::new(config, graph.conditioned_columns, &scope.at("condition"))?;

@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 
 use super::PixelCnn;
 use super::conditioning::Conditions;
-use super::config::{Arch, Condition, Config, Head};
+use super::config::{Arch, Condition};
 use super::recipe::{self, Options};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
@@ -48,20 +48,6 @@ impl Feed {
         // A map turns with its image.
         let turn = |x: Tensor| if x.dim() == 4 { x.flip(2).where_self(&mirrored, &x) } else { x };
         (turn(images), conditions.map(turn))
-    }
-}
-
-/// Starts the softmax at each colour's histogram, which saves the first few hundred steps.
-pub fn start_at_histogram(network: &PixelCnn, images: &Tensor) {
-    let Config { arch, head, colours, levels, .. } = network.config;
-    let bias = network.graph.layers.last().and_then(|layer| layer.bias.as_ref());
-    if let Some(bias) = bias.filter(|_| head == Head::Softmax && arch != Arch::SingleStack) {
-        let some = images.slice(0, 0, None, images.numel().div_ceil(1 << 21) as i64).to_kind(Kind::Int64);
-        let counts = (some + Tensor::arange(colours, (Kind::Int64, images.device())) * levels)
-            .view(-1)
-            .bincount(None::<Tensor>, colours * levels);
-        let logits = (counts + 1).to_kind(Kind::Float).log();
-        bias.shallow_clone().copy_(&(&logits - logits.mean(None)));
     }
 }
 
@@ -115,7 +101,7 @@ impl Likelihood {
             }
         };
         if start.is_none() {
-            start_at_histogram(network, images);
+            recipe::initialise(network, images);
             if let Some((standardiser, values)) = network.conditioner.standardiser.as_ref().zip(values.as_ref()) {
                 standardiser.fit(values, encoder.is_some());
             }

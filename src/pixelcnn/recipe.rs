@@ -1,11 +1,16 @@
 //! The defaults: which network and optimiser a user's options, data and budget get.
 
-use serde::Deserialize;
-use tch::Tensor;
+use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
+use serde::Deserialize;
+use tch::{Kind, Tensor};
+
+use super::PixelCnn;
 use super::config::{Arch, Condition, Config, Head};
 use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Pace, Run};
+
+const SHORT_MINUTES: f64 = 6.0;
 
 /// An absent value is the recipe's to choose. See `Config` for each one's meaning.
 #[derive(Clone, Default, Deserialize)]
@@ -34,7 +39,20 @@ impl Options {
     pub fn pace(&self, examples: usize, run: &Run) -> Pace {
         match self.arch() {
             Arch::SingleStack => run.pace(examples, 128, Budget::Epochs(25.0)),
-            _ => run.pace(examples, if run.device.is_cuda() { 64 } else { 16 }, Budget::Steps(5000)),
+            _ => {
+                let is_short = matches!(run.budget, Some(Budget::Minutes(..SHORT_MINUTES)));
+                run.pace(
+                    examples,
+                    if run.device.is_cuda() {
+                        64
+                    } else if is_short {
+                        8
+                    } else {
+                        16
+                    },
+                    Budget::Steps(5000),
+                )
+            }
         }
     }
 
@@ -84,7 +102,7 @@ fn size_for(pace: Pace, pixels: i64, run: &Run) -> (i64, i64) {
         Budget::Epochs(epochs) => epochs * pace.examples as f64 * pixels as f64 / PIXELS_A_MINUTE,
     };
     match minutes {
-        ..5.0 => (32, 4),
+        ..SHORT_MINUTES => (32, 4),
         ..60.0 => (48, 8),
         _ => (96, 12),
     }
@@ -94,6 +112,32 @@ pub fn settings(arch: Arch, run: &Run) -> Settings {
     if arch == Arch::SingleStack {
         return Settings::adam(run.rate.unwrap_or(1e-3), [0.9, 0.999], Schedule::Constant);
     }
-    let adam = Settings::adam(run.rate.unwrap_or(3e-3), [0.9, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.95 });
-    Settings { table_rate: 5.0, muon_rate: Some(3.0), decay: 0.01, clip: Some(1.0), ..adam }
+    let adam = Settings::adam(run.rate.unwrap_or(0.01), [0.9, 0.99], Schedule::Trapezoid { warm_up: 150, decay: 0.97 });
+    Settings { table_rate: 3.0, muon_rate: Some(1.0), decay: 0.05, clip: Some(1.0), ..adam }
+}
+
+/// Gives a new network a head start, which saves its first few hundred steps.
+pub fn initialise(network: &PixelCnn, images: &Tensor) {
+    let Config { arch, head, colours, levels, embedding: width, .. } = network.config;
+    // Ordered values start as sinusoids, from half a cycle over the range up to one cycle in four values.
+    if let Some(embedding) = network.embedding.as_ref().filter(|_| network.config.scaled_range().is_some()) {
+        let octaves = ((width - 1) / 2).max(1) as f64;
+        let wave = |feature: i64, value: i64| {
+            let cycles = 0.5 * (levels as f64 / 2.0).powf((feature / 2) as f64 / octaves);
+            (TAU * (cycles * value as f64 / levels as f64 + (feature % 2) as f64 / 4.0)).sin()
+        };
+        let row = |value| (0..width).map(move |feature| (wave(feature, value) - wave(feature, 0)) * FRAC_1_SQRT_2);
+        let table: Vec<f64> = (0..colours).flat_map(|_| (0..levels).flat_map(row)).collect();
+        embedding.shallow_clone().copy_(&Tensor::from_slice(&table).view([-1, width]));
+    }
+    let bias = network.graph.layers.last().and_then(|layer| layer.bias.as_ref());
+    // The softmax starts at each colour's histogram.
+    if let Some(bias) = bias.filter(|_| head == Head::Softmax && arch != Arch::SingleStack) {
+        let some = images.slice(0, 0, None, images.numel().div_ceil(1 << 21) as i64).to_kind(Kind::Int64);
+        let counts = (some + Tensor::arange(colours, (Kind::Int64, images.device())) * levels)
+            .view(-1)
+            .bincount(None::<Tensor>, colours * levels);
+        let logits = (counts + 1).to_kind(Kind::Float).log();
+        bias.shallow_clone().copy_(&(&logits - logits.mean(None)));
+    }
 }

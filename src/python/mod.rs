@@ -11,9 +11,7 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // Panics reach Python as exceptions, so they need not print. This hook is the extension's own.
-    if std::env::var_os("RUST_BACKTRACE").is_none() {
-        std::panic::set_hook(Box::new(|_| {}));
-    }
+    std::panic::set_hook(Box::new(|_| {}));
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CPU_HAS_BF16", crate::backend::simd::Target::best(tch::Kind::BFloat16).is_some())?;
     module.add_class::<models::Checkpoint>()?;

@@ -86,7 +86,13 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
             let own = |all: &Tensor| all.gather(-1, &images.unsqueeze(-1), false).squeeze_dim(-1);
             let upper = own(&shares.cumsum(-1, Kind::Double));
             let outside = (&noise - &upper).maximum(&(&upper - own(&shares) - &noise)).masked_fill(&known, 0.0);
-            assert!(outside.max().double_value(&[]) < 2e-5, "case {case}: {}", outside.max().double_value(&[]));
+            assert!(
+                outside.max().double_value(&[]) < 2e-5,
+                "case {case}: {} {} {temperature} {top_k:?} {}",
+                outside.max().double_value(&[]),
+                serde_json::to_string(&config).unwrap(),
+                target.is_some()
+            );
         }
     }
 }
