@@ -18,7 +18,7 @@ from .data.record import Array
 
 ARCHS = ("char-cnn", "char-cnn-rnn", "word-cnn", "word-cnn-rnn")
 RECIPES = ("fast", "paper")
-BUDGET_SHARE = 0.12  # of a call that trains an encoder before its own model
+BUDGET_SHARE = 0.08  # of a call that trains an encoder before its own model
 _IMAGE_SIZE = 38
 
 

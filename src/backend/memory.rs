@@ -1,6 +1,5 @@
-//! CPU tensors as slices, and aligned scratch space.
+//! CPU tensors as slices.
 
-use aligned_vec::AVec;
 use tch::{Device, Kind, Tensor};
 
 /// A type that tensors hold. tch's own trait of this name calls bf16 `Kind::Half`.
@@ -33,17 +32,4 @@ pub fn values_mut<T: Element>(tensor: &mut Tensor) -> &mut [T] {
     let (start, count) = checked::<T>(tensor);
     // SAFETY: as in `values`; callers pass tensors that they have just made.
     unsafe { std::slice::from_raw_parts_mut(start, count) }
-}
-
-/// Floats that start on a cache line.
-pub type Scratch = AVec<f32>;
-
-pub fn zeros(count: usize) -> Scratch {
-    let mut scratch = Scratch::with_capacity(0, count);
-    // SAFETY: the capacity is `count`, and zero bytes are zero floats.
-    unsafe {
-        scratch.as_mut_ptr().write_bytes(0, count);
-        scratch.set_len(count);
-    }
-    scratch
 }

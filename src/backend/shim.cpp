@@ -2,6 +2,7 @@
 // Those that can fail return a message for the caller to free, or null.
 
 #include <ATen/ops/_fused_adamw.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/leaky_relu.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
@@ -73,6 +74,14 @@ char* pixelrs_record(const at::Tensor* output, const at::Tensor* const* inputs, 
     for (size_t k = 0; k < count; ++k) sources.push_back(*inputs[k]);
     node->set_next_edges(torch::autograd::collect_next_edges(sources));
     torch::autograd::set_history(*output, node);
+  });
+}
+
+char* pixelrs_adopt(at::Tensor* slot, void* data, const int64_t* shape, size_t rank, bool is_bf16, void* owner,
+                    Release release) {
+  return guarded([&] {
+    const auto type = is_bf16 ? at::kBFloat16 : at::kFloat;
+    *slot = at::for_blob(data, {shape, rank}).context(owner, release).options(type).target_device(at::kCPU).make_tensor();
   });
 }
 

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 
 type Handle = *const C_tensor;
@@ -19,6 +19,15 @@ unsafe extern "C" {
         count: usize,
         state: *mut c_void,
         backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *const bool, *const *mut C_tensor) -> bool,
+        release: unsafe extern "C" fn(*mut c_void),
+    ) -> *mut c_char;
+    fn pixelrs_adopt(
+        slot: *mut C_tensor,
+        data: *mut c_void,
+        shape: *const i64,
+        rank: usize,
+        is_bf16: bool,
+        owner: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> *mut c_char;
     fn pixelrs_leaky_relu(slot: *mut C_tensor, input: Handle, slope: f64) -> *mut c_char;
@@ -69,6 +78,25 @@ pub fn is_recording(inputs: &[&Tensor]) -> bool {
     enabled && inputs.iter().any(|input| input.requires_grad())
 }
 
+unsafe extern "C" fn release<T>(boxed: *mut c_void) {
+    // SAFETY: the shim releases each box once.
+    drop(unsafe { Box::from_raw(boxed.cast::<T>()) });
+}
+
+/// A contiguous f32 or bf16 CPU tensor over `data`, which drops `owner` when its last handle goes.
+///
+/// # Safety
+/// `data` must be valid for the whole tensor while `owner` lives.
+pub unsafe fn adopt<T: Send>(data: *mut c_void, shape: &[i64], kind: Kind, owner: T) -> Tensor {
+    assert!(matches!(kind, Kind::Float | Kind::BFloat16));
+    let (mut tensor, owner) = (Tensor::new(), Box::into_raw(Box::new(owner)).cast());
+    let is_bf16 = kind == Kind::BFloat16;
+    unsafe {
+        raise(pixelrs_adopt(tensor.as_mut_ptr(), data, shape.as_ptr(), shape.len(), is_bf16, owner, release::<T>))
+    };
+    tensor
+}
+
 type Gradients = Vec<Option<Tensor>>;
 
 struct Recorded {
@@ -98,15 +126,13 @@ pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[
         }))
         .is_ok()
     }
-    unsafe extern "C" fn release(state: *mut c_void) {
-        // SAFETY: the shim releases the box once.
-        drop(unsafe { Box::from_raw(state.cast::<Recorded>()) });
-    }
 
     let handles: Vec<Handle> = inputs.iter().map(|input| input.as_ptr()).collect();
     let state = Box::into_raw(Box::new(Recorded { inputs: inputs.len(), backward: Box::new(backward) }));
     // SAFETY: the handles outlive the call, and the shim takes the box.
-    unsafe { raise(pixelrs_record(output.as_ptr(), handles.as_ptr(), handles.len(), state.cast(), call, release)) }
+    unsafe {
+        raise(pixelrs_record(output.as_ptr(), handles.as_ptr(), handles.len(), state.cast(), call, release::<Recorded>))
+    }
 }
 
 /// tch binds this operation only with a slope of 0.01.

@@ -128,6 +128,7 @@ pub trait Machine: Copy + Send + Sync {
     fn load_f32(self, source: &[f32]) -> Lanes<Self::Simd> {
         match source.get(..Self::LANES) {
             Some(full) => Lanes(self.simd(), bytemuck::pod_read_unaligned(bytemuck::cast_slice(full))),
+            None if source.is_empty() => self.splat(0.0),
             None => Lanes(self.simd(), self.simd().partial_load_f32s(source)),
         }
     }
@@ -213,6 +214,8 @@ mod brain {
             unsafe {
                 _mm512_cvtepu16_epi32(match source.len() {
                     16.. => _mm256_loadu_epi16(source.as_ptr().cast()),
+                    // An empty slice may dangle, and masking out an unmapped address is very slow.
+                    0 => _mm256_setzero_si256(),
                     count => _mm256_maskz_loadu_epi16((1 << count) - 1, source.as_ptr().cast()),
                 })
             }

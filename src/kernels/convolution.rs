@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 
 use super::matmul::{Gather, Panels, interleave, multiply, spread};
 use super::{Reach, Tap};
-use crate::backend::memory::{self, Scratch};
+use crate::backend::pool::Scratch;
 use crate::backend::simd::Machine;
 
 #[derive(Clone, Copy)]
@@ -72,7 +72,7 @@ impl Convolution {
         {
             return words;
         }
-        scratch.resize((reach.top + height + reach.bottom) * columns * self.pixel_words, 0.0);
+        scratch.reserve((reach.top + height + reach.bottom) * columns * self.pixel_words);
         let rows = cast_slice_mut::<f32, M::Element>(scratch).chunks_mut(columns * pixel).skip(reach.top);
         for (source, target) in image.chunks(width * channels).zip(rows) {
             spread(source, channels, &mut target[reach.left * pixel..], pixel);
@@ -127,9 +127,9 @@ impl WeightGradient {
             reach,
             columns,
             planes: (0..M::PER_WORD).map(|plane| taps.iter().any(|tap| corner(tap).1 % M::PER_WORD == plane)).collect(),
-            words: memory::zeros((reach.top + height + reach.bottom) * M::PER_WORD * columns * channels),
+            words: Scratch::zeros((reach.top + height + reach.bottom) * M::PER_WORD * columns * channels),
             gathers,
-            sums: memory::zeros(taps.len() * channels * outputs.next_multiple_of(M::LANES)),
+            sums: Scratch::zeros(taps.len() * channels * outputs.next_multiple_of(M::LANES)),
         }
     }
 

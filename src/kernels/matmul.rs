@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use crate::backend::memory::{self, Scratch};
+use crate::backend::pool::Scratch;
 use crate::backend::simd::Machine;
 
 /// The left matrix, as addresses of words. Each row is a series of runs; a run's words lie `step` apart.
@@ -65,7 +65,7 @@ fn panels<M: Machine>(stride: usize) -> impl Iterator<Item = Range<usize>> {
 
 impl Panels {
     pub fn new<M: Machine>(columns: usize) -> Self {
-        Self { words: memory::zeros(0), depth: 0, columns, stride: columns.next_multiple_of(M::LANES) }
+        Self { words: Scratch::default(), depth: 0, columns, stride: columns.next_multiple_of(M::LANES) }
     }
 
     /// Packs matrices of `columns` columns, one below the other. Each is padded with zero rows to whole words.
@@ -86,7 +86,7 @@ impl Panels {
     pub fn fill_rows<M: Machine>(&mut self, machine: M, rows: &[Pair<M::Element>]) {
         self.depth = rows.len();
         if self.words.len() < rows.len() * self.stride {
-            self.words = memory::zeros(rows.len() * self.stride);
+            self.words = Scratch::dirty(rows.len() * self.stride);
         }
         let (stride, words) = (self.stride, &mut self.words[..]);
         machine.vectorize(
@@ -107,7 +107,7 @@ impl Panels {
         let (mut packed, length) = (Self::new::<M>(columns), blocks[0].len() / columns);
         let (each, mut padded) = (length.div_ceil(M::PER_WORD), Vec::new());
         packed.depth = blocks.len() * each;
-        packed.words = memory::zeros(packed.depth * packed.stride);
+        packed.words = Scratch::zeros(packed.depth * packed.stride);
         for (index, block) in blocks.iter().enumerate() {
             let words: &[f32] = bytemuck::try_cast_slice(block)
                 .ok()

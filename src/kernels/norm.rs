@@ -1,11 +1,12 @@
 //! Batch norm over the last dimension, fused with the activation after it. Only the input is kept for the backward
 //! pass, which computes the rest again.
 
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 
 use super::activation::Activation;
 use super::{last, part, part_mut};
 use crate::backend::memory::{values, values_mut};
+use crate::backend::pool;
 use crate::backend::simd::{Kernel, Machine, Target};
 use crate::backend::{shim, threads};
 
@@ -136,7 +137,7 @@ impl Kernel for &Layer {
         let (width, rows) = (columns / activation.halves() as usize, block_rows(columns));
         let (scale, shift) = (values::<f32>(&self.scale), values::<f32>(&self.shift));
         let size = [&self.x.size()[..self.x.dim() - 1], &[width as i64]].concat();
-        let mut output = Tensor::empty(size, (self.x.kind(), Device::Cpu));
+        let mut output = pool::tensor(&size, self.x.kind());
         let blocks =
             values::<M::Element>(&self.x).chunks(rows * columns).zip(values_mut(&mut output).chunks_mut(rows * width));
         threads::fold(
@@ -169,7 +170,7 @@ impl Kernel for Backward<'_> {
         let (columns, width, activation) = (last(&layer.x), last(upstream), layer.activation);
         let [mean, scale, shift] = [&layer.mean, &layer.scale, &layer.shift].map(values::<f32>);
         let (x, upstream, rows) = (values::<M::Element>(&layer.x), values::<M::Element>(upstream), block_rows(columns));
-        let (mut of_x, origin) = (layer.x.empty_like(), vec![0.0; columns]);
+        let (mut of_x, origin) = (pool::tensor(&layer.x.size(), layer.x.kind()), vec![0.0; columns]);
 
         // First the gradient of the normalised values, parked in `of_x`, and its sums.
         let blocks = x.chunks(rows * columns).zip(values_mut::<M::Element>(&mut of_x).chunks_mut(rows * columns));

@@ -7,7 +7,8 @@ use super::activation::Activation;
 use super::matmul::{Gather, Panels, multiply, spread};
 use super::strided_gradient::{ThroughActivation, WeightGradient};
 use super::{last, part};
-use crate::backend::memory::{self, values, values_mut};
+use crate::backend::memory::{values, values_mut};
+use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine, Target};
 use crate::backend::{shim, threads};
 
@@ -156,8 +157,7 @@ impl Kernel for Apply<'_> {
         let [count, height, width, channels] = [0, 1, 2, 3].map(|axis| x.size()[axis] as usize);
         let (sites, features) = ([height / step, width / step], columns / activation.halves() as usize);
         let size = sites.map(|sites| sites * spacing);
-        let mut output =
-            Tensor::empty([count, size[0], size[1], features].map(|size| size as i64), (x.kind(), Device::Cpu));
+        let mut output = pool::tensor(&[count, size[0], size[1], features].map(|size| size as i64), x.kind());
         let (x, regions, bias) = (values::<M::Element>(x), Regions::new(&bias.size(), size), values::<f32>(bias));
         let (pixel_words, stride) = (channels.div_ceil(M::PER_WORD), phases[0].stride);
         let row_words = (width + 2 * border) * pixel_words;
@@ -172,14 +172,12 @@ impl Kernel for Apply<'_> {
             }
             jobs[line / lines * spacing + phase].2.push(row);
         }
-        let scratch = || (memory::zeros(0), Vec::new(), Gather::new(0, 1), memory::zeros(BAND * stride));
+        let scratch = || (Scratch::default(), Vec::new(), Gather::new(0, 1), Scratch::zeros(BAND * stride));
         threads::fold(jobs, scratch, |(bordered, pixels, gather, sums), _, (first, phase_y, mut rows)| {
             // Copy the input rows that the job reads. Rows are counted through the batch with their borders.
             let top_of = |line: usize| line / sites[0] * (height + 2 * border) + line % sites[0] * step + phase_y;
             let (top, bottom) = (top_of(first), top_of(first + rows.len() - 1) + span);
-            if bordered.len() < (bottom - top) * row_words {
-                *bordered = memory::zeros((bottom - top) * row_words);
-            }
+            bordered.reserve((bottom - top) * row_words);
             for (row, target) in (top..bottom).zip(bordered.chunks_mut(row_words)) {
                 let (image, y) = (row / (height + 2 * border), (row % (height + 2 * border)).wrapping_sub(border));
                 if y < height {

@@ -7,6 +7,7 @@ use super::matmul::{Gather, Panels, interleave, multiply};
 use super::strided::{Regions, stride_of};
 use super::{last, part, part_mut, split};
 use crate::backend::memory::{values, values_mut};
+use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
 
@@ -31,7 +32,11 @@ impl Kernel for ThroughActivation<'_> {
         }
         let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| whole.size()[axis] as usize);
         let side = bias_size.map_or(0, |size| size[1]);
-        let mut of_sum = if is_identity { Tensor::empty(0, (whole.kind(), Device::Cpu)) } else { whole.empty_like() };
+        let mut of_sum = if is_identity {
+            Tensor::empty(0, (whole.kind(), Device::Cpu))
+        } else {
+            pool::tensor(&whole.size(), whole.kind())
+        };
         let mut of_bias = Tensor::zeros([count as i64, side, side, columns as i64], (Kind::Float, Device::Cpu));
         let (upstream, saved) = (values::<M::Element>(whole), values::<M::Element>(saved));
         let regions = Regions::new(&[1, side], [height, width]);
@@ -100,9 +105,9 @@ impl Kernel for WeightGradient<'_> {
         let pixel_words = if channels.is_multiple_of(32) { channels + 16 } else { channels };
         let (fine_rows, fine_width) = (height * step + 2 * border, width * step);
         let row_words = (fine_width + 2 * border) * pixel_words;
-        let mut paired = Tensor::empty((groups * fine_rows * row_words) as i64, (Kind::Float, Device::Cpu));
+        let mut paired = Scratch::dirty(groups * fine_rows * row_words);
         threads::fold(
-            values_mut::<f32>(&mut paired).chunks_mut(row_words),
+            paired.chunks_mut(row_words),
             || (),
             |(), row, target| {
                 let (group, y) = (row / fine_rows, (row % fine_rows).wrapping_sub(border));
@@ -126,7 +131,6 @@ impl Kernel for WeightGradient<'_> {
                 );
             },
         );
-        let paired = values::<f32>(&paired);
 
         // Equal chunks of lines, so that one gather serves them all: part of an image, or several whole ones.
         let rows = largest_divisor(height, DEPTH / width);
@@ -145,8 +149,7 @@ impl Kernel for WeightGradient<'_> {
         let (stride, weight_rows) = (columns.next_multiple_of(M::LANES), kernel * kernel * channels);
         let block =
             weight_rows.div_ceil(threads::count() * weight_rows.div_ceil(192 * threads::count())).next_multiple_of(12);
-        let mut sums =
-            Tensor::empty([kernel, kernel, channels, stride].map(|size| size as i64), (Kind::Float, Device::Cpu));
+        let mut sums = pool::tensor(&[kernel, kernel, channels, stride].map(|size| size as i64), Kind::Float);
         threads::fold(
             values_mut::<f32>(&mut sums).chunks_mut(block * stride),
             || Gather::new(0, step * pixel_words),

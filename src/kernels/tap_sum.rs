@@ -8,7 +8,8 @@ use tch::{Device, Kind, Tensor};
 use super::activation::{Activation, cross_entropy};
 use super::convolution::{Convolution, Shape, WeightGradient, band_rows};
 use super::{Tap, last, matmul::Panels, part, part_mut, split};
-use crate::backend::memory::{self, values, values_mut};
+use crate::backend::memory::{values, values_mut};
+use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine, Target};
 use crate::backend::{shim, threads};
 
@@ -59,7 +60,7 @@ impl TapSum {
     }
 
     fn empty(&self, channels: usize, kind: Kind) -> Tensor {
-        Tensor::empty([&self.example().size()[..3], &[channels as i64]].concat(), (kind, Device::Cpu))
+        pool::tensor(&[&self.example().size()[..3], &[channels as i64]].concat(), kind)
     }
 
     /// The native, differentiable result.
@@ -124,7 +125,7 @@ impl Kernel for Forward<'_> {
         let images = split(values_mut::<M::Element>(&mut output), count)
             .zip(split(values_mut::<f32>(&mut nats), count))
             .zip(split(values_mut::<M::Element>(&mut saved), count));
-        let scratch = || (memory::zeros(BAND * stride), vec![memory::zeros(0); terms.len()]);
+        let scratch = || (Scratch::zeros(BAND * stride), Vec::from_iter(terms.iter().map(|_| Scratch::default())));
         threads::fold(images, scratch, |(sums, borders), image, ((output, nats), saved)| {
             let bias = part(biases, image % (biases.len() / columns), columns);
             let inputs: Vec<&[f32]> = (terms.iter().zip(borders))
@@ -183,12 +184,12 @@ struct Backward<'a> {
 }
 
 /// What one thread keeps while it goes through its images.
-struct Worker<M: Machine> {
+struct Worker {
     /// The gradient of one image's sum, where no addend wants it whole.
-    sum: Vec<M::Element>,
+    sum: Scratch,
     packed: Panels,
-    band: memory::Scratch,
-    borders: Vec<memory::Scratch>,
+    band: Scratch,
+    borders: Vec<Scratch>,
     weights: Vec<WeightGradient>,
 }
 
@@ -222,11 +223,11 @@ impl Kernel for Backward<'_> {
         let images = split(values_mut::<M::Element>(&mut of_sum), count)
             .zip(split(values_mut::<f32>(&mut of_bias), count))
             .zip(std::iter::repeat_with(|| by_input.iter_mut().flat_map(Iterator::next).collect::<Vec<_>>()));
-        let worker = || Worker::<M> {
-            sum: vec![bytemuck::Zeroable::zeroed(); if is_identity || addends > 0 { 0 } else { pixels * columns }],
+        let worker = || Worker {
+            sum: Scratch::dirty(if is_identity || addends > 0 { 0 } else { (pixels * columns).div_ceil(M::PER_WORD) }),
             packed: Panels::new::<M>(columns),
-            band: memory::zeros(0),
-            borders: vec![memory::zeros(0); inputs.len()],
+            band: Scratch::default(),
+            borders: inputs.iter().map(|_| Scratch::default()).collect(),
             weights: (inputs.iter())
                 .map(|&(_, taps, channels)| WeightGradient::new::<M>(Shape { channels, ..shape }, taps, columns))
                 .collect(),
@@ -235,7 +236,11 @@ impl Kernel for Backward<'_> {
             let of_sum = if is_identity {
                 part(from_features, image, pixels * columns)
             } else {
-                let of_sum = if addends > 0 { of_sum } else { &mut worker.sum[..] };
+                let of_sum = if addends > 0 {
+                    of_sum
+                } else {
+                    &mut bytemuck::cast_slice_mut(&mut worker.sum)[..pixels * columns]
+                };
                 machine.vectorize(
                     #[inline(always)]
                     || {
@@ -326,14 +331,14 @@ fn convolve<M: Machine>(
     convolution: &Convolution,
     bordered: &[f32],
     pixels: usize,
-    sums: &mut memory::Scratch,
+    sums: &mut Scratch,
     out: &mut [M::Element],
 ) {
     let channels = out.len() / pixels;
     let stride = channels.next_multiple_of(M::LANES);
-    sums.resize(BAND * stride, 0.0);
+    sums.reserve(BAND * stride);
     for (band, out) in bands(pixels).zip(out.chunks_mut(BAND * channels)) {
-        sums.fill(0.0);
+        sums[..BAND * stride].fill(0.0);
         convolution.add_to(machine, bordered, band, sums);
         machine.vectorize(
             #[inline(always)]

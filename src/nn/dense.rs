@@ -8,7 +8,7 @@ use crate::error::Result;
 pub struct Linear {
     /// `[inputs, outputs]`
     pub weight: Tensor,
-    bias: Tensor,
+    pub bias: Tensor,
 }
 
 impl Linear {

@@ -8,7 +8,7 @@ use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError, PyRuntimeE
 use pyo3::prelude::*;
 use tch::{Device, Kind};
 
-use crate::backend::shim;
+use crate::backend::{pool, shim};
 use crate::error::{Error, Result, invalid};
 
 impl From<Error> for PyErr {
@@ -27,7 +27,9 @@ impl From<Error> for PyErr {
 
 /// Runs `work` without the GIL, and untouched by the caller's autocast or inference mode.
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    match py.detach(|| catch_unwind(AssertUnwindSafe(|| shim::isolated(work)))) {
+    let outcome = py.detach(|| catch_unwind(AssertUnwindSafe(|| shim::isolated(work))));
+    pool::trim();
+    match outcome {
         Ok(outcome) => Ok(outcome?),
         Err(panic) => {
             let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

@@ -8,7 +8,8 @@ use tch::Tensor;
 use super::draw::Dealer;
 use super::plan::{Buffer, Op, Plan, Site};
 use super::{Batch, Drawing, Progress};
-use crate::backend::memory::{self, Scratch, values, values_mut};
+use crate::backend::memory::{values, values_mut};
+use crate::backend::pool::Scratch;
 use crate::backend::simd::{Float, Kernel, Machine, Target};
 use crate::backend::threads;
 use crate::error::Result;
@@ -190,12 +191,12 @@ impl Kernel for Job<'_> {
         let blocks = values_mut::<i32>(&mut images).chunks_mut(each * pixels * plan.colours).enumerate();
         let mut blocks: Vec<Block> = threads::map(blocks, |(block, values)| {
             let (first, [height, width, colours, levels]) = (block * each, shared.shape);
-            let mut state = memory::zeros(values.len() / (height * width * colours) * native.state_size);
+            let mut state = Scratch::zeros(values.len() / (height * width * colours) * native.state_size);
             for (image, state) in (first..).zip(state.chunks_mut(native.state_size)) {
                 let own = part(map, image, map.len() / count);
                 state[native.buffers[MAP].start..][..own.len()].copy_from_slice(own);
             }
-            let (gather, sums) = (Gather::new(0, 1), memory::zeros(BAND * widest.unwrap_or(0)));
+            let (gather, sums) = (Gather::new(0, 1), Scratch::zeros(BAND * widest.unwrap_or(0)));
             Block { first, values, state, rows: Vec::new(), gather, sums, dealer: Dealer::new(drawing, levels) }
         });
 

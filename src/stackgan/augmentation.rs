@@ -10,7 +10,7 @@ use crate::nn::params::{Init, Scope};
 use crate::nn::{Activation, activate};
 
 pub struct Augmentation {
-    pub linear: Linear,
+    linear: Linear,
     activation: Activation,
     is_on: bool,
 }
@@ -27,6 +27,14 @@ impl Augmentation {
         let activation = config.condition_activation;
         let linear = Linear::with_init(scope, embedding, 2 * config.condition * activation.halves(), init)?;
         Ok(Self { linear, activation, is_on: config.augment })
+    }
+
+    /// Starts with little noise around a mean that already follows the caption, so that the generator heeds it early.
+    pub fn start_narrow(&self) {
+        let [weights, biases] = [&self.linear.weight, &self.linear.bias].map(|both| both.chunk(2, -1));
+        let _ = weights[0].shallow_clone().g_mul_scalar_(2.5);
+        let _ = weights[1].shallow_clone().zero_();
+        let _ = biases[1].shallow_clone().fill_(-2.0);
     }
 
     /// `noise` is standard normal.

@@ -130,6 +130,10 @@ pub struct Drawn {
 }
 
 impl Generator {
+    pub fn augmentations(&self) -> impl Iterator<Item = &Augmentation> {
+        self.stages.iter().filter_map(|stage| stage.augmentation.as_ref())
+    }
+
     /// Draws `stages` from standardised `[N, D]` embeddings and `[N, noise_size]` noise. Earlier stages run frozen.
     pub fn forward(
         &self,

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use tch::{Kind, Tensor};
 
+use super::augmentation::Augmentation;
 use super::config::{Arch, Text};
 use super::critic::{self, Captions, Critic};
 use super::generator::Generator;
@@ -17,7 +18,7 @@ use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
 use crate::train::images::{Examples, crop_and_flip, scaled, shrunk};
-use crate::train::{Objective, Pace, Run, Step};
+use crate::train::{Objective, Pace, Recipe, Run, Step};
 
 /// Every caption's embedding, `[captions, D]`, and how many of them each image owns.
 pub type Embedded<'a> = (&'a Tensor, &'a [i64]);
@@ -69,8 +70,11 @@ impl Adversarial {
                 (super::config::Config { size: options.size, residuals, ..config }, Some(earlier.tensors_under("")))
             }
         };
-        let model = Model::<Generator>::new(config, Source::Seed(run.seed), device)?
-            .copy_with(inherited.into_iter().flatten())?;
+        let fresh = Model::<Generator>::new(config, Source::Seed(run.seed), device)?;
+        if fresh.config.recipe == Recipe::Fast {
+            fresh.network.augmentations().for_each(Augmentation::start_narrow);
+        }
+        let model = fresh.copy_with(inherited.into_iter().flatten())?;
         let (config, size) = (&model.config, images.size());
         ensure!(
             images.kind() == Kind::Uint8 && size[1].min(size[2]) >= config.size && size[3] == 3,

@@ -25,8 +25,8 @@ impl Options {
         {
             (Recipe::Paper, Arch::V1) => (100, 128, Leaky, Relu, [1024, 512, 256, 128, 64], 128, size / 64),
             (Recipe::Paper, Arch::V2) => (100, 128, Glu, Glu, [1024, 512, 256, 128, 64], 32, 2),
-            (Recipe::Fast, Arch::V1) => (64, 32, Identity, Relu, [192, 128, 64, 32, 16], 32, size / 64),
-            (Recipe::Fast, Arch::V2) => (64, 32, Identity, Relu, [192, 128, 64, 32, 16], 16, 1),
+            (Recipe::Fast, Arch::V1) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 32, size / 64),
+            (Recipe::Fast, Arch::V2) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 16, 1),
         };
         Config {
             arch,
@@ -70,14 +70,9 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
             colour_consistency,
         };
     }
-    let critics =
-        Settings::adam(run.rate.unwrap_or(1e-3), [0.0, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.5 });
-    let pace = run.pace(examples, if run.device.is_cuda() { 64 } else { 16 }, Budget::Steps(20_000));
-    Training {
-        pace,
-        generator: Settings { average: Some(0.05), ..critics },
-        critics,
-        divergence_weight: 0.3,
-        colour_consistency,
-    }
+    let adam = |rate| Settings::adam(rate, [0.0, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.3 });
+    let rate = run.rate.unwrap_or(4e-4);
+    let pace = run.pace(examples, if run.device.is_cuda() { 64 } else { 8 }, Budget::Steps(40_000));
+    let generator = Settings { average: Some(0.05), ..adam(rate) };
+    Training { pace, generator, critics: adam(5.0 * rate), divergence_weight: 0.4, colour_consistency }
 }

@@ -50,7 +50,7 @@ impl JointEmbedding {
         let (count, height, width, colours) = images.size4().expect("a batch of images");
         let ownership = Ownership::new(counts, count, captions.len())?;
         let (widths, size, batch_size, rate, steps) = match recipe {
-            Recipe::Fast => ([32, 64, 128, 128], 128, 64, 3e-3, 3000),
+            Recipe::Fast => ([32, 64, 128, 128], 128, 64, 4e-3, 3000),
             Recipe::Paper => ([128, if arch.by_word() { 512 } else { 384 }, 512, 512], 1024, 40, 7e-4, 20_000),
         };
         let recurrent_layers = options.layers.unwrap_or(i64::from(arch.is_recurrent()));

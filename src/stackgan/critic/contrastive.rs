@@ -13,12 +13,14 @@ use crate::stackgan::config::Config;
 use crate::stackgan::generator::series;
 
 /// Features at 128, 64, 32, 16, 8 and 4 pixels.
-const WIDTHS: [i64; 6] = [16, 16, 32, 64, 128, 192];
+const WIDTHS: [i64; 6] = [16, 16, 32, 64, 96, 192];
+/// Of the contrastive loss, for the discriminator and for the generator. More buys obedience with variety.
+const MATCHING_WEIGHTS: [f64; 2] = [0.2, 0.2];
 
 pub struct Contrastive {
     trunk: Vec<Conv>,
-    /// The score, then the predicted embedding.
-    head: Linear,
+    /// The score and, with captions, the predicted embedding.
+    heads: Vec<Linear>,
     /// For each weight, an estimate of its leading right singular vector.
     directions: Vec<Tensor>,
 }
@@ -26,7 +28,10 @@ pub struct Contrastive {
 impl Contrastive {
     pub fn new(scope: &Scope, config: &Config, size: i64) -> Result<Self> {
         let widths = [&[3], &WIDTHS[WIDTHS.len() - (size / 4).ilog2() as usize..]].concat();
-        let outputs = 1 + config.text.size().unwrap_or(0);
+        let outputs: Vec<i64> = std::iter::once(1).chain(config.text.size()).collect();
+        let head = |(k, &outputs): (usize, &i64)| {
+            Linear::new(&scope.at("heads").at(k), 16 * widths[widths.len() - 1], outputs)
+        };
         let direction = |(k, &width): (usize, &i64)| {
             scope.at("directions").get(&k.to_string(), &[width], Init::normal(1.0), Role::Statistic)
         };
@@ -35,8 +40,8 @@ impl Contrastive {
                 &scope.at("trunk"),
                 widths.windows(2).map(|pair| Spec::biased(Shape::Down, pair[0], pair[1], Activation::Leaky)),
             )?,
-            head: Linear::new(&scope.at("head"), 16 * widths[widths.len() - 1], outputs)?,
-            directions: widths[1..].iter().chain([&outputs]).enumerate().map(direction).collect::<Result<_>>()?,
+            heads: outputs.iter().enumerate().map(head).collect::<Result<_>>()?,
+            directions: widths[1..].iter().chain(&outputs).enumerate().map(direction).collect::<Result<_>>()?,
         })
     }
 
@@ -49,33 +54,32 @@ impl Contrastive {
         weight * right.dot(&right).rsqrt()
     }
 
-    /// `[N]` scores and `[N, D]` predicted embeddings.
-    fn forward(&self, images: &Tensor, precision: Kind) -> (Tensor, Tensor) {
+    /// `[N, 1]` scores, then any `[N, D]` predicted embeddings.
+    fn forward(&self, images: &Tensor, precision: Kind) -> Vec<Tensor> {
         let features = self.trunk.iter().enumerate().fold(images.shallow_clone(), |x, (index, conv)| {
             conv.forward_with(&x, None, &self.spectral(index, &conv.weight), Mode::training(precision))
         });
-        let outputs = self
-            .head
-            .forward_with(&features.flatten(1, -1), &self.spectral(self.trunk.len(), &self.head.weight))
-            .to_kind(Kind::Float);
-        (outputs.select(1, 0), outputs.slice(1, 1, None, 1))
+        let features = features.flatten(1, -1).to_kind(Kind::Float);
+        (self.trunk.len()..)
+            .zip(&self.heads)
+            .map(|(index, head)| head.forward_with(&features, &self.spectral(index, &head.weight)))
+            .collect()
     }
 }
 
 impl Critic for Contrastive {
     fn own_loss(&self, real: &Tensor, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
-        let (count, (scores, predicted)) = (real.size()[0], self.forward(&Tensor::cat(&[real, fake], 0), precision));
-        let hinge =
-            ((1f64 - scores.narrow(0, 0, count)).relu() + (scores.narrow(0, count, count) + 1.0).relu()).mean(None);
-        captions.iter().fold(hinge, |loss, captions| {
-            loss + nn::contrastive_loss(&predicted.narrow(0, 0, count), captions.embeddings)
-        })
+        let (count, outputs) = (real.size()[0], self.forward(&Tensor::cat(&[real, fake], 0), precision));
+        let scores = outputs[0].split(count, 0);
+        let hinge = ((1f64 - &scores[0]).relu() + (&scores[1] + 1.0).relu()).mean(None);
+        let matching =
+            captions.map(|captions| nn::contrastive_loss(&outputs[1].narrow(0, 0, count), captions.embeddings));
+        matching.into_iter().fold(hinge, |loss, matching| loss + matching * MATCHING_WEIGHTS[0])
     }
 
     fn generator_loss(&self, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
-        let (scores, predicted) = self.forward(fake, precision);
-        captions.iter().fold(-scores.mean(None), |loss, captions| {
-            loss + nn::contrastive_loss(&predicted, captions.embeddings) * 0.5
-        })
+        let outputs = self.forward(fake, precision);
+        let matching = captions.map(|captions| nn::contrastive_loss(&outputs[1], captions.embeddings));
+        matching.into_iter().fold(-outputs[0].mean(None), |loss, matching| loss + matching * MATCHING_WEIGHTS[1])
     }
 }

@@ -1,0 +1,110 @@
+//! Reuses the kernels' memory. The system allocator hands large blocks back to the kernel, which faults every page in
+//! again on the next step. A reused block is also still in cache.
+
+use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use aligned_vec::AVec;
+use tch::{Kind, Tensor};
+
+use super::shim;
+
+/// Free blocks by size, the latest last, each with whether it was used since the last `trim`.
+type Free = BTreeMap<usize, Vec<(AVec<f32>, bool)>>;
+
+fn free() -> MutexGuard<'static, Free> {
+    static FREE: Mutex<Free> = Mutex::new(BTreeMap::new());
+    FREE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Releases the blocks that went unused since the last call, so the pool holds one call's worth at most.
+pub fn trim() {
+    free().retain(|_, blocks| {
+        blocks.retain_mut(|(_, was_used)| std::mem::take(was_used));
+        !blocks.is_empty()
+    });
+}
+
+/// Floats that start on a cache line.
+pub struct Scratch {
+    block: AVec<f32>,
+    length: usize,
+}
+
+impl Scratch {
+    /// Holds whatever its last user left.
+    pub fn dirty(length: usize) -> Self {
+        if length == 0 {
+            return Self::default();
+        }
+        // Eight sizes to an octave, so that similar requests share blocks.
+        let size = length.next_multiple_of((length.next_power_of_two() / 16).max(16));
+        let reused = free().get_mut(&size).and_then(Vec::pop);
+        let block = reused.map_or_else(|| fresh(size), |(block, _)| block);
+        Self { block, length }
+    }
+
+    pub fn zeros(length: usize) -> Self {
+        let mut scratch = Self::dirty(length);
+        scratch.fill(0.0);
+        scratch
+    }
+
+    /// Becomes `length` zeros if it is shorter than that.
+    pub fn reserve(&mut self, length: usize) {
+        if self.length < length {
+            *self = Self::zeros(length);
+        }
+    }
+}
+
+fn fresh(size: usize) -> AVec<f32> {
+    // AVec aborts where memory runs out. libtorch's allocator fails with an error, so it goes first.
+    drop(Tensor::empty(size as i64, tch::kind::FLOAT_CPU));
+    let mut block = AVec::with_capacity(0, size);
+    // SAFETY: the capacity is `size`, and zero bytes are zero floats.
+    unsafe {
+        std::ptr::write_bytes::<f32>(block.as_mut_ptr(), 0, size);
+        block.set_len(size);
+    }
+    block
+}
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self { block: AVec::new(0), length: 0 }
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if !self.block.is_empty() {
+            free().entry(self.block.len()).or_default().push((std::mem::replace(&mut self.block, AVec::new(0)), true));
+        }
+    }
+}
+
+impl Deref for Scratch {
+    type Target = [f32];
+
+    #[inline(always)]
+    fn deref(&self) -> &[f32] {
+        &self.block[..self.length]
+    }
+}
+
+impl DerefMut for Scratch {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut [f32] {
+        &mut self.block[..self.length]
+    }
+}
+
+/// A contiguous f32 or bf16 CPU tensor of arbitrary values, whose memory returns to the pool.
+pub fn tensor(shape: &[i64], kind: Kind) -> Tensor {
+    let bytes = shape.iter().product::<i64>() as usize * kind.elt_size_in_bytes();
+    let mut scratch = Scratch::dirty(bytes.div_ceil(4));
+    // SAFETY: the block is large enough, and stays where it is when `scratch` moves.
+    unsafe { shim::adopt(scratch.as_mut_ptr().cast(), shape, kind, scratch) }
+}
