@@ -1,0 +1,54 @@
+"""PixelCNN likelihoods, and the memory of calls on many images."""
+
+from functools import partial
+
+import memory
+import numpy as np
+from baselines.pixelcnn import scoring
+from contestants import SINGLE_STACK, Network, labels_for, multiply_adds, random_images
+from tables import Table, comparison, floor_share, images, megabytes
+from timing import Settings, seconds
+
+_BASELINE_BATCHES = (16, 64)
+_SMALL = Network("gated", 16, 2)
+
+
+def speed(settings: Settings) -> Table:
+    count, subset, rows = settings.scaled(10_000), 64 if settings.quick else 256, []
+    pixels, labels = random_images(count), labels_for(count)
+    rivals = ["Tuned", "Compiled"] if settings.compiled else ["Tuned"]
+    for network in (SINGLE_STACK, Network("gated", 32, 4)):
+        model, tuned = network.model(), network.baseline(tuned=True)
+        model.log_prob(pixels[:subset], labels[:subset], progress=False)
+        took = {"pixelrs": seconds(partial(model.log_prob, pixels, labels, progress=False))}
+        for name in rivals:
+            tries = {batch: scoring(tuned, subset, batch, name == "Compiled") for batch in _BASELINE_BATCHES}
+            took[name] = min(settings.race(tries, rounds=3).values()) * count / subset
+        floor = floor_share(count * multiply_adds(model), "fp32", took["pixelrs"])
+        rows.append(comparison(f"{network}, {images(count)}", took) | floor)
+    method = (
+        f"`log_prob`, all in fp32. pixelrs is timed once, after a warm-up. PyTorch is timed on {subset} images and "
+        f"scaled up, at the faster of the batch sizes {_BASELINE_BATCHES}. With `gated`, {_SMALL.caveat}"
+    )
+    return Table("Scoring", method, rows)
+
+
+def _working_bytes(call: str, count: int) -> int:
+    model, pixels, labels = _SMALL.model(), random_images(count), labels_for(count)
+    before = memory.reset_peak()
+    if call == "sample":
+        output = np.asarray(model.sample(count, labels, seed=0, progress=False))
+    else:
+        output = model.log_prob(pixels, labels, progress=False)
+    return memory.peak() - before - output.nbytes
+
+
+def peak_memory(settings: Settings) -> Table:
+    counts, rows = (settings.scaled(1000), settings.scaled(10_000)), []
+    for call in ("sample", "log_prob"):
+        sizes = {images(count): memory.in_fresh_process(_working_bytes, call, count) for count in counts}
+        few, many = sizes.values()
+        cells = {name: megabytes(size) for name, size in (sizes | {"Growth": many - few}).items()}
+        rows.append({"Call": f"`{call}`", **cells})
+    method = f"Peak resident memory of a call in MB, beyond its input and output: {_SMALL}, in a fresh process."
+    return Table("Memory on many images", method, rows)

@@ -1,0 +1,109 @@
+"""A ratio means something only if the PyTorch baselines do the work that they stand for."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benches"))
+
+import gan
+from baselines import stackgan, stackgan_step, text_encoder
+from baselines.pixelcnn import LEVELS, SIDE, draw_pixels, random_batch
+from contestants import Network, multiply_adds
+from tables import Table, comparison
+
+each_network = pytest.mark.parametrize("network", [Network("single-stack", 4, 3), Network("gated", 4, 3)], ids=str)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def both_forms(network):
+    """With the same weights, and batch norms that are not the identity."""
+    usual, tuned = network.baseline(tuned=False), network.baseline(tuned=True)
+    for name, tensor in usual.state_dict().items():
+        if ".norm." in name and tensor.is_floating_point():
+            tensor.uniform_(0.5, 1.5)
+    tuned.load_state_dict(usual.state_dict())
+    return usual, tuned
+
+
+def kernel_weights(tensors):
+    return sum(np.prod(tensor.shape) for tensor in tensors if tensor.ndim > 1)
+
+
+@each_network
+def test_tuned_logits_and_gradients_equal_the_usual_ones(network):
+    forms, (images, labels) = both_forms(network), random_batch(3)
+    torch.testing.assert_close(*(form(images[:, None] / (LEVELS - 1), labels) for form in forms), atol=1e-4, rtol=0)
+    losses = [form.nats(images, labels).mean() / SIDE**2 for form in forms]
+    torch.testing.assert_close(*losses)
+    gradients = (torch.autograd.grad(loss, [*form.parameters()]) for loss, form in zip(losses, forms, strict=True))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@each_network
+def test_cached_logits_equal_a_forward_pass_on_the_drawn_image(network):
+    (usual, tuned), labels, seen = both_forms(network), torch.tensor([3, 7]), []
+
+    def recording_draw(logits):
+        seen.append(logits.clone())
+        return draw_pixels(logits)
+
+    images = tuned.eval().cached_sample(labels, recording_draw)
+    assert len(images.unique()) > LEVELS // 2
+    expected = usual.eval()(images[:, None].clone(), labels)
+    torch.testing.assert_close(torch.stack(seen, 2), expected.flatten(2), atol=1e-5, rtol=1e-5)
+
+
+def test_pixels_are_drawn_with_their_probabilities():
+    probabilities = torch.zeros(LEVELS)
+    probabilities[[0, 100, LEVELS - 1]] = torch.tensor([0.2, 0.3, 0.5])
+    values = (draw_pixels(probabilities.log().expand(4000, -1)) * (LEVELS - 1)).round().long()
+    torch.testing.assert_close(values.flatten().bincount(minlength=LEVELS) / 4000, probabilities, atol=0.03, rtol=0)
+
+
+def test_the_floor_counts_live_taps_only():
+    first, later, label_map, head = 24 * 8, 25 * 4 * 8, 8, 4 * LEVELS
+    assert multiply_adds(Network("single-stack", 4, 2).model()) == (first + later + 2 * label_map + head) * SIDE**2
+
+
+def test_the_gated_baseline_does_no_more_arithmetic_than_pixelrs():
+    network = Network("gated", 8, 2)
+    with FlopCounterMode(display=False) as counter:
+        network.baseline(tuned=False).nats(*random_batch(1))
+    assert 0 < counter.get_total_flops() // 2 <= multiply_adds(network.model())
+
+
+def test_the_caption_baseline_has_the_weights_of_the_pixelrs_model():
+    model = gan.captioning_model()
+    text = model.config["text"]["encoder"]
+    encoder, generator = text_encoder.TextEncoder(text), stackgan.Generator(model.config, text["size"]).eval()
+    ours = (np.asarray(array) for name, array in model._checkpoint.arrays().items() if not name.startswith("standard"))
+    assert kernel_weights([*encoder.parameters(), *generator.parameters()]) == kernel_weights(ours)
+    assert generator.sample(encoder.encode(gan.CAPTION)).shape == np.asarray(model.sample(gan.CAPTION)).shape
+
+
+def test_the_adversarial_step_trains_every_weight_of_the_generator(monkeypatch):
+    monkeypatch.setattr(stackgan_step, "WIDTH", 2)
+    monkeypatch.setattr(stackgan_step, "TOP", 16)
+    config = {"size": 256, "noise": 4, "condition": 4, "widths": [4] * 5, "later_width": 4, "residuals": 1}
+    generator = stackgan.Generator(config | {"activation": "glu", "condition_activation": "glu"}, embedding=8)
+    before = [weight.detach().clone() for weight in generator.parameters()]
+    stackgan_step.training_step(generator, torch.randn(2, 8), config["condition"])()
+    assert all((after != weight).any() for after, weight in zip(generator.parameters(), before, strict=True))
+
+
+def test_a_table_gives_each_rivals_seconds_and_ratio():
+    table = Table("Title", "Method.", [comparison("1 image", {"pixelrs": 0.002, "Usual": 4.0, "Tuned": 0.001})])
+    assert str(table).splitlines()[-3:] == [
+        "| Work | pixelrs | Usual | Tuned |",
+        "| --- | --- | --- | --- |",
+        "| 1 image | 0.00200 | 4.00 (2,000x) | 0.00100 (0.500x) |",
+    ]
