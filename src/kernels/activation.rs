@@ -1,5 +1,6 @@
 //! What follows a layer's sum, one pixel at a time. Call these inside `Machine::vectorize`.
 
+use super::part_mut;
 use crate::backend::simd::Machine;
 
 pub const LEAK: f32 = 0.2;
@@ -44,6 +45,46 @@ impl Activation {
                 }
             };
             machine.store(&mut out[at..], value);
+        }
+    }
+
+    /// `forward` over rows of `width` outputs, whose sums are padded to whole vectors.
+    #[inline(always)]
+    pub fn forward_rows<M: Machine>(
+        self,
+        machine: M,
+        sums: &[f32],
+        width: usize,
+        out: &mut [M::Element],
+        saved: &mut [M::Element],
+    ) {
+        // With one half and no padding, all the rows are one.
+        let width = if self.halves() == 1 && width.is_multiple_of(M::LANES) { out.len() } else { width };
+        let columns = width * self.halves() as usize;
+        let kept = if saved.is_empty() { 0 } else { columns };
+        for (row, (sum, out)) in
+            sums.chunks(columns.next_multiple_of(M::LANES)).zip(out.chunks_exact_mut(width)).enumerate()
+        {
+            self.forward(machine, sum, out, part_mut(saved, row, kept));
+        }
+    }
+
+    /// `backward` over rows of `width` outputs.
+    #[inline(always)]
+    pub fn backward_rows<M: Machine>(
+        self,
+        machine: M,
+        upstream: &[M::Element],
+        width: usize,
+        saved: &[M::Element],
+        out: &mut [M::Element],
+    ) {
+        let width = if self.halves() == 1 { upstream.len() } else { width };
+        let columns = width * self.halves() as usize;
+        for ((upstream, saved), out) in
+            upstream.chunks_exact(width).zip(saved.chunks_exact(columns)).zip(out.chunks_exact_mut(columns))
+        {
+            self.backward(machine, upstream, saved, out);
         }
     }
 

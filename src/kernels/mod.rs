@@ -1,11 +1,9 @@
 //! Native CPU kernels. Each has a plain tensor version in `nn`, which is its reference and the path on other devices.
 
 pub mod activation;
-mod convolution;
 pub mod matmul;
 pub mod norm;
 pub mod strided;
-mod strided_gradient;
 pub mod tap_sum;
 
 use tch::Tensor;

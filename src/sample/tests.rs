@@ -85,14 +85,17 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
             let shares = &weights / weights.sum_dim_intlist(-1, true, None);
             let own = |all: &Tensor| all.gather(-1, &images.unsqueeze(-1), false).squeeze_dim(-1);
             let upper = own(&shares.cumsum(-1, Kind::Double));
-            let outside = (&noise - &upper).maximum(&(&upper - own(&shares) - &noise)).masked_fill(&known, 0.0);
-            assert!(
-                outside.max().double_value(&[]) < 2e-5,
-                "case {case}: {} {} {temperature} {top_k:?} {}",
-                outside.max().double_value(&[]),
-                serde_json::to_string(&config).unwrap(),
-                target.is_some()
-            );
+            // Where the k-th and the next likeliest value tie within rounding, top-k may keep either.
+            let ranked = logits.sort(-1, true).0;
+            let is_tie =
+                top_k.filter(|&k| k < levels).map(|k| (ranked.select(-1, k - 1) - ranked.select(-1, k)).lt(1e-5));
+            let exempt = is_tie.map_or(known.shallow_clone(), |is_tie| is_tie.logical_or(&known));
+            let outside = (&noise - &upper)
+                .maximum(&(&upper - own(&shares) - &noise))
+                .masked_fill(&exempt, 0.0)
+                .max()
+                .double_value(&[]);
+            assert!(outside < 2e-5, "case {case}: {outside}");
         }
     }
 }

@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
-use super::matmul::{Gather, Panels, interleave, multiply, spread};
-use super::{Reach, Tap};
 use crate::backend::pool::Scratch;
 use crate::backend::simd::Machine;
+use crate::kernels::matmul::{Gather, Panels, interleave, multiply, spread};
+use crate::kernels::{Reach, Tap};
 
 #[derive(Clone, Copy)]
 pub struct Shape {

@@ -2,14 +2,14 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::activation::Activation;
-use super::matmul::{Gather, Panels, interleave, multiply};
-use super::strided::{Regions, stride_of};
-use super::{last, part, part_mut, split};
+use super::{Regions, stride_of};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
+use crate::kernels::activation::Activation;
+use crate::kernels::matmul::{Gather, Panels, interleave, multiply};
+use crate::kernels::{last, part, part_mut, split};
 
 pub struct ThroughActivation<'a> {
     pub upstream: &'a Tensor,

@@ -1,16 +1,18 @@
 //! Square convolutions that keep, halve or double the resolution, for the GANs. These have large weights and images
 //! as small as 4x4, so the rows of a product run through the whole batch.
 
+mod gradient;
+
 use tch::{Device, Kind, Tensor};
 
 use super::activation::Activation;
 use super::matmul::{Gather, Panels, multiply, spread};
-use super::strided_gradient::{ThroughActivation, WeightGradient};
 use super::{last, part};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine, Target};
 use crate::backend::{shim, threads};
+use gradient::{ThroughActivation, WeightGradient};
 
 /// Pixels in one product.
 const BAND: usize = 48;
@@ -31,19 +33,19 @@ pub fn stride_of(kernel: usize) -> usize {
 /// Which row of a `[1 or N, regions, regions, columns]` bias applies to a pixel. With 3 regions, the first and last
 /// rows and columns of the image have biases of their own.
 #[derive(Clone, Copy)]
-pub(super) struct Regions {
+struct Regions {
     per_image: bool,
     count: usize,
     size: [usize; 2],
 }
 
 impl Regions {
-    pub(super) fn new(bias_size: &[i64], size: [usize; 2]) -> Self {
+    fn new(bias_size: &[i64], size: [usize; 2]) -> Self {
         Self { per_image: bias_size[0] > 1, count: bias_size[1] as usize, size }
     }
 
     #[inline(always)]
-    pub(super) fn row(self, image: usize, y: usize, x: usize) -> usize {
+    fn row(self, image: usize, y: usize, x: usize) -> usize {
         let region = |at: usize, size: usize| {
             if self.count == 1 { 0 } else { usize::from(at > 0) + usize::from(at + 1 == size) }
         };

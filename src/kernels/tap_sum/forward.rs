@@ -1,0 +1,115 @@
+//! The forward pass, one band of pixels at a time.
+
+use tch::{Kind, Tensor};
+
+use super::convolution::{Convolution, Shape};
+use super::{BAND, Finish, TapSum, Term, bands};
+use crate::backend::memory::{values, values_mut};
+use crate::backend::pool::Scratch;
+use crate::backend::simd::{Kernel, Machine};
+use crate::backend::threads;
+use crate::kernels::activation::{Activation, cross_entropy};
+use crate::kernels::{last, part, part_mut, split};
+
+pub struct Forward<'a> {
+    pub sum: &'a TapSum,
+    pub finish: &'a Finish,
+    pub recording: bool,
+}
+
+impl Kernel for Forward<'_> {
+    /// The output, and what the backward pass needs of it.
+    type Output = (Tensor, Tensor);
+
+    fn run<M: Machine>(self, machine: M) -> (Tensor, Tensor) {
+        let Self { sum, finish, recording } = self;
+        let ((count, shape), kind) = (sum.shape(), sum.example().kind());
+        let (pixels, columns) = (shape.height * shape.width, shape.channels);
+        let stride = columns.next_multiple_of(M::LANES);
+        let (activation, targets, width, groups) = match finish {
+            Finish::Activate(activation) => (Some(*activation), &[][..], columns / activation.halves() as usize, 0),
+            Finish::CrossEntropy(targets) => (None, values::<i64>(targets), 0, last(targets)),
+        };
+        let kept = if recording && width != columns { columns } else { 0 };
+        let (mut output, mut nats, mut saved) =
+            (sum.empty(width, kind), sum.empty(groups, Kind::Float), sum.empty(kept, kind));
+
+        let terms: Vec<(Convolution, &[M::Element])> = (sum.terms.iter())
+            .map(|Term { input, taps, weight }| {
+                let shape = Shape { channels: last(input), ..shape };
+                (Convolution::new(machine, shape, taps, values(&weight.to_kind(kind).contiguous())), values(input))
+            })
+            .collect();
+        let addends: Vec<&[M::Element]> = sum.addends.iter().map(values).collect();
+        let biases = values::<f32>(&sum.bias);
+
+        let images = split(values_mut::<M::Element>(&mut output), count)
+            .zip(split(values_mut::<f32>(&mut nats), count))
+            .zip(split(values_mut::<M::Element>(&mut saved), count));
+        let scratch = || {
+            ([(); 2].map(|()| Scratch::zeros(BAND * stride)), Vec::from_iter(terms.iter().map(|_| Scratch::default())))
+        };
+        threads::fold(images, scratch, |([start, sums], borders), image, ((output, nats), saved)| {
+            let bias = part(biases, image % (biases.len() / columns), columns);
+            start.chunks_exact_mut(stride).for_each(|row| row[..columns].copy_from_slice(bias));
+            let inputs: Vec<&[f32]> = (terms.iter().zip(borders))
+                .map(|((convolution, input), border)| {
+                    convolution.bordered::<M>(part(input, image, input.len() / count), border)
+                })
+                .collect();
+            for band in bands(pixels) {
+                machine.vectorize(
+                    #[inline(always)]
+                    || {
+                        let sums = &mut sums[..band.len() * stride];
+                        sums.copy_from_slice(&start[..sums.len()]);
+                        for addend in &addends {
+                            add_to_rows(
+                                machine,
+                                &addend[(image * pixels + band.start) * columns..][..band.len() * columns],
+                                columns,
+                                sums,
+                            );
+                        }
+                        for ((convolution, _), input) in terms.iter().zip(&inputs) {
+                            convolution.add_to(machine, input, band.clone(), sums);
+                        }
+                        if let Some(activation) = activation {
+                            let (output, saved) = (
+                                &mut output[band.start * width..band.end * width],
+                                &mut saved[band.start * kept..band.end * kept],
+                            );
+                            return activation.forward_rows(machine, sums, width, output, saved);
+                        }
+                        for (pixel, sum) in band.clone().zip(sums.chunks_exact_mut(stride)) {
+                            let saved = part_mut(saved, pixel, kept);
+                            for group in 0..groups {
+                                let target = targets[(image * pixels + pixel) * groups + group] as usize;
+                                let (logits, saved) =
+                                    (part_mut(sum, group, columns / groups), part_mut(saved, group, kept / groups));
+                                nats[pixel * groups + group] = cross_entropy(machine, logits, target, saved);
+                            }
+                        }
+                    },
+                );
+            }
+        });
+        match activation {
+            None => (nats, saved),
+            Some(Activation::Relu | Activation::Leaky) => (output.shallow_clone(), output.detach()),
+            Some(_) => (output, saved),
+        }
+    }
+}
+
+/// Adds rows of `columns` values to `sums`, whose rows are padded to whole vectors.
+#[inline(always)]
+fn add_to_rows<M: Machine>(machine: M, rows: &[M::Element], columns: usize, sums: &mut [f32]) {
+    // Without padding, all the rows are one.
+    let columns = if columns.is_multiple_of(M::LANES) { rows.len() } else { columns };
+    for (row, sum) in rows.chunks_exact(columns).zip(sums.chunks_exact_mut(columns.next_multiple_of(M::LANES))) {
+        for (at, sum) in machine.starts(columns).zip(sum.chunks_exact_mut(M::LANES)) {
+            machine.store_f32(sum, machine.load_f32(sum) + machine.load(&row[at..]));
+        }
+    }
+}

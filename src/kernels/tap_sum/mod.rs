@@ -1,0 +1,95 @@
+//! A whole layer in one pass: convolutions, addends and bias, then an activation or the softmax loss.
+//! The sum itself lives only in a band of pixels that fits the first-level cache.
+
+mod backward;
+mod convolution;
+mod forward;
+
+use std::ops::Range;
+
+use tch::{Kind, Tensor};
+
+use super::activation::Activation;
+use super::{Tap, last};
+use crate::backend::simd::Target;
+use crate::backend::{pool, shim};
+use backward::Backward;
+use convolution::Shape;
+use forward::Forward;
+
+/// Pixels in a band: a multiple of every tile height.
+const BAND: usize = 48;
+
+/// One convolution.
+pub struct Term {
+    /// `[N, H, W, inputs]`
+    pub input: Tensor,
+    pub taps: Vec<Tap>,
+    /// `[taps, inputs, columns]`, f32
+    pub weight: Tensor,
+}
+
+/// Convolutions, addends and a bias, added up. There is at least one term or addend.
+pub struct TapSum {
+    pub terms: Vec<Term>,
+    /// `[N, H, W, columns]`
+    pub addends: Vec<Tensor>,
+    /// `[1 or N, columns]`, f32
+    pub bias: Tensor,
+}
+
+/// What becomes of the sum.
+pub enum Finish {
+    Activate(Activation),
+    /// The nats of `[N, H, W, groups]` int64 targets, each under a softmax over its share of the columns.
+    CrossEntropy(Tensor),
+}
+
+impl TapSum {
+    /// An input, for its batch size, image size, type and device.
+    pub fn example(&self) -> &Tensor {
+        self.terms.first().map_or_else(|| &self.addends[0], |term| &term.input)
+    }
+
+    /// The batch size, and the shape of one image of the sum.
+    fn shape(&self) -> (usize, Shape) {
+        let size = self.example().size();
+        (size[0] as usize, Shape { height: size[1] as usize, width: size[2] as usize, channels: last(&self.bias) })
+    }
+
+    /// In the order of their gradients.
+    fn operands(&self) -> Vec<&Tensor> {
+        let terms = self.terms.iter().flat_map(|term| [&term.input, &term.weight]);
+        terms.chain(&self.addends).chain([&self.bias]).collect()
+    }
+
+    fn empty(&self, channels: usize, kind: Kind) -> Tensor {
+        pool::tensor(&[&self.example().size()[..3], &[channels as i64]].concat(), kind)
+    }
+
+    /// The native, differentiable result.
+    pub fn run_on(self, target: Target, finish: Finish) -> Tensor {
+        let sum = Self {
+            terms: self.terms.into_iter().map(|term| Term { input: term.input.contiguous(), ..term }).collect(),
+            addends: self.addends.iter().map(Tensor::contiguous).collect(),
+            bias: self.bias.contiguous(),
+        };
+        let recording = shim::is_recording(&sum.operands());
+        let (output, saved) = tch::no_grad(|| target.run(Forward { sum: &sum, finish: &finish, recording }));
+        if recording {
+            let operands: Vec<Tensor> = sum.operands().into_iter().map(Tensor::shallow_clone).collect();
+            // The backward pass reads no addend, so it keeps only their number.
+            let addends = sum.addends.len();
+            let sum = Self { addends: vec![sum.example().shallow_clone()], ..sum };
+            shim::record(&output, &operands.iter().collect::<Vec<_>>(), move |upstream, wanted| {
+                let upstream = &upstream.contiguous();
+                target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, upstream, wanted })
+            });
+        }
+        output
+    }
+}
+
+fn bands(pixels: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..pixels).step_by(BAND).map(move |start| start..pixels.min(start + BAND))
+}
