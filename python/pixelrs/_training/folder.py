@@ -1,10 +1,11 @@
 """A run folder, which belongs to one call."""
 
 import hashlib
-import itertools
 import json
 import os
+import secrets
 import time
+from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -16,7 +17,9 @@ from .._arguments import to_json
 from .._model import Model
 from ..data import Data
 
+RESUME_ADVICE = "To resume, repeat the call"
 _CONFIG, _LOCK = "config.json", ".lock"
+_FORMAT_KEY, _FORMAT_VERSION = "pixelrs_run", 1
 
 
 def fingerprint(*values: Any) -> str:
@@ -27,7 +30,7 @@ def fingerprint(*values: Any) -> str:
             value = fingerprint(*vars(value).values())
         elif isinstance(value, Model):
             value = fingerprint(value.config, *map(np.asarray, value._checkpoint.arrays().values()))
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple) or (isinstance(value, list) and value and hasattr(value[0], "__array__")):
             value = fingerprint(*value)
         elif hasattr(value, "__array__"):
             array = np.ascontiguousarray(value.detach().cpu() if hasattr(value, "detach") else value)
@@ -42,43 +45,38 @@ class RunFolder:
 
     def __init__(self, out: str | os.PathLike[str] | None, call: dict[str, Any], inputs: dict[str, Any]) -> None:
         """`call` holds the model's kind and options, and `inputs` the data, which is stored as fingerprints."""
-        self._out = None if out is None else Path(out).expanduser()
+        self._folder = default_folder(call["model"]).absolute() if out is None else Path(out).expanduser()
         prints = {name: None if value is None else fingerprint(value) for name, value in inputs.items()}
-        self._call = json.loads(to_json(call | prints))
-        self._lock: FileLock | None = None
+        self._call = json.loads(to_json({_FORMAT_KEY: _FORMAT_VERSION} | call | prints))
+        self._lock, self._is_claimed = FileLock(self._folder / _LOCK), False
 
     def __enter__(self) -> "RunFolder":
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
-        if self._lock:
-            self._lock.release()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._lock.release()
+        if self._is_claimed and isinstance(error, KeyboardInterrupt | OSError):
+            error.add_note(f"{RESUME_ADVICE} with out={str(self._folder)!r}")
 
     def path(self) -> Path:
-        if self._out is None:
-            self._out = _new_folder(self._call["model"])
-        if self._lock is None:
-            self._claim(self._out)
-        return self._out
+        if not self._is_claimed:
+            self._claim(self._folder)
+            self._is_claimed = True
+        return self._folder
 
     def _claim(self, folder: Path) -> None:
-        config = folder / _CONFIG
+        _stored_call(folder)  # so that not even the lock is put in a foreign folder
         folder.mkdir(parents=True, exist_ok=True)
-        if not config.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
-            raise FileExistsError(f"{folder} holds other files and is not a run folder: pass a new or empty one as out")
-        self._lock = FileLock(folder / _LOCK)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise RuntimeError(f"another run is using {folder}: wait for it, or pass another out") from None
-        if not config.exists():
-            write_text(config, json.dumps(self._call, indent=2) + "\n")
-        try:
-            stored = dict(json.loads(config.read_text("utf-8")))
-        except (TypeError, ValueError):
-            raise FileExistsError(f"{config} is not a run's configuration: pass a new or empty folder as out") from None
-        if changed := [key for key in self._call if stored.get(key) != self._call[key]]:
-            differences = "; ".join(f"{key} was {stored.get(key)!r} and is now {self._call[key]!r}" for key in changed)
+        stored = _stored_call(folder)
+        if stored is None:
+            write_text(folder / _CONFIG, json.dumps(self._call, indent=2) + "\n")
+        elif changed := [key for key in self._call if stored.get(key) != self._call[key]]:
+            keys = ["model"] if "model" in changed else changed
+            differences = "; ".join(f"{key} was {stored.get(key)!r} and is now {self._call[key]!r}" for key in keys)
             raise ValueError(
                 f"{folder} holds a different run ({differences}). Repeat that call to resume it, or pass another out; "
                 "to train its model further, also pass it as start"
@@ -87,20 +85,27 @@ class RunFolder:
             leftover.unlink()
 
 
+def _stored_call(folder: Path) -> dict[str, Any] | None:
+    """None for a new or empty folder. Anything else that is no run folder is an error."""
+    if not folder.exists() or (folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())):
+        return None
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
+        stored = json.loads((folder / _CONFIG).read_text("utf-8"))
+        if isinstance(stored, dict) and _FORMAT_KEY in stored:
+            return stored
+    raise FileExistsError(f"{folder} exists and is not a run folder: pass a new or empty folder as out")
+
+
 def write_text(path: Path, text: str) -> None:
     """Replaces the file atomically."""
     partial = path.with_name(f".partial-{path.name}")
-    partial.write_text(text, "utf-8")
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
     partial.replace(path)
 
 
-def _new_folder(kind: str) -> Path:
-    stem = f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in itertools.count(1):
-        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}").absolute()
-        try:
-            folder.mkdir(parents=True)
-            return folder
-        except FileExistsError:
-            continue
-    raise AssertionError
+def default_folder(kind: str) -> Path:
+    """A new name. Its random end keeps apart the runs of a sweep that start in the same second."""
+    return Path("runs", f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}")

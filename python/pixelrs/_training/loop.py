@@ -1,8 +1,9 @@
-"""The one training loop. Rust takes each step; this decides when to log, validate, save and stop."""
+"""The one training loop. Rust takes each step; this decides when to log, review, save and stop."""
 
 import json
 import math
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -17,14 +18,18 @@ from .._arguments import to_json
 from .._extension import native
 from .._model import MODEL_FILE, Metrics, Model, read_checkpoint
 from ..images import Images
-from .reports import write_metrics
+from . import reports
+from .folder import write_text
 from .run import Run
 
 M = TypeVar("M", bound=Model)
 
-STATE_FILE = "state.safetensors"
+STATE_FILE, LATEST_FILE, FINISHED_FILE = "state.safetensors", "latest.safetensors", "finished.json"
 _LOGS, _REVIEWS = 100, 10  # in one budget
+_MOST_LOGS, _MOST_PREVIEWS = 1000, 20  # which keep the folder of a long run small
 _SAVE_SECONDS = 60.0
+_TRAINING_PER_REVIEW = 4.0  # the least ratio of their times, in a budget of minutes
+_STEPS_BEFORE_FAULTS, _STEPS_TO_GET_HEALTHY = 50, 500
 
 
 @dataclass(frozen=True)
@@ -44,117 +49,167 @@ class _Record:
 
     step: int = 0
     seconds: float = 0.0
+    logged_at: float = 0.0  # a share of the budget
+    is_review_due: bool = False
     best: float | None = None
     was_healthy: bool = False
-    is_done: bool = False
     history: list[Metrics] = field(default_factory=list)
 
 
 def fit(task: Task[M], run: Run, folder: Path) -> M:
     """Trains in `folder` until the budget is spent, and returns the best model. A saved state is resumed."""
-    folder.mkdir(exist_ok=True)
-    loop = _Loop(task, run, folder)
-    if not loop.record.is_done:
-        loop.train()
+    if not (folder / FINISHED_FILE).exists():
+        folder.mkdir(exist_ok=True)
+        _Loop(task, run, folder).train()
     model = task.kind(read_checkpoint(folder)[0], run.cuda)
-    model.history = loop.record.history
+    model.history = json.loads((folder / FINISHED_FILE).read_text("utf-8"))["history"]
     return model
 
 
 class _Loop(Generic[M]):
+    """Only reviews choose the model. They fall at fixed shares of the budget, so a resumed run chooses the same."""
+
     def __init__(self, task: Task[M], run: Run, folder: Path) -> None:
         self.task, self.run, self.folder, self.record = task, run, folder, _Record()
         pace = json.loads(task.trainer.pace())
         self.epochs_a_step: float = pace["batch_size"] / pace["examples"]
         ((self.unit, self.amount),) = pace["budget"].items()
         if self.unit == "epochs":
-            self.unit, self.amount = "steps", math.ceil(self.amount * pace["examples"] / pace["batch_size"])
+            # Rounded first, or 1.1 epochs of 100 batches would be 111 steps.
+            self.unit, self.amount = "steps", max(1, math.ceil(round(self.amount / self.epochs_a_step, 6)))
         if (folder / STATE_FILE).exists():
             state = native.Checkpoint.load(folder / STATE_FILE)
             task.trainer.resume(state)
             self.record = _Record(**json.loads(state.describe()[2]))
+        self.reported = self.no_review_before = time.monotonic()
+        self.origin = self.reported - self.record.seconds
 
     def spent(self) -> float:
         return float((self.record.step if self.unit == "steps" else self.record.seconds / 60) / self.amount)
 
     def train(self) -> None:
-        record, saved = self.record, time.monotonic()
-        origin = saved - record.seconds
-        bar = _progress.bar(self.task.name, enabled=self.run.progress, done=self.spent())
-        with bar, _deferred_interrupt() as interrupted:
-            while not record.is_done:
+        record = self.record
+        if self.run.progress:
+            print(
+                f"{f'resuming at step {record.step}' if record.step else 'training'} in {self.folder}", file=sys.stderr
+            )
+        bar = _progress.bar(self.task.name, enabled=self.run.progress, done=min(self.spent(), 1.0))
+        with bar, reports.tensorboard(self.folder, record.step) as publish:
+
+            def show(metrics: Metrics | None) -> None:
+                if metrics:
+                    bar.set_postfix(metrics, refresh=False)
+                    publish(record.step, metrics)
+                _progress.advance(bar, self.spent())
+
+            while record.is_review_due or self.spent() < 1:
+                if not record.is_review_due:
+                    self.train_until_saved(show)
+                # All that follows can be redone from the saved state, so Ctrl-C need not wait for it.
+                model = self.snapshot()
+                if record.is_review_due:
+                    show(self.review(model))
+                if self.spent() >= 1 or self.is_report_due():
+                    self.report(model)
+        write_text(self.folder / FINISHED_FILE, to_json(asdict(record)))
+
+    def train_until_saved(self, show: Callable[[Metrics | None], None]) -> None:
+        record, is_save = self.record, False
+        with _deferred_interrupt() as interrupted:
+            while not is_save:
                 before = self.spent()
                 self.task.trainer.step(before)
-                record.step, record.seconds = record.step + 1, time.monotonic() - origin
+                record.step, record.seconds = record.step + 1, time.monotonic() - self.origin
                 spent = self.spent()
-                record.is_done = spent >= 1
-                # Reviews fall at fixed shares of the budget, so a resumed run picks the same best model.
-                is_review = record.is_done or bool(
-                    self.task.validate and int(spent * _REVIEWS) > int(before * _REVIEWS)
-                )
-                is_save = is_review or interrupted.is_set() or time.monotonic() - saved > _SAVE_SECONDS
-                if is_save or int(spent * _LOGS) > int(before * _LOGS):
-                    bar.set_postfix(self.log(), refresh=False)
-                if is_save:
-                    self.save(is_review, is_quick=interrupted.is_set() and not record.is_done)
-                    saved = time.monotonic()
-                    if interrupted.is_set():
-                        raise KeyboardInterrupt(f"saved at step {record.step}; {self.how_to_resume()}")
-                _progress.advance(bar, spent)
+                record.is_review_due = spent >= 1 or (_crosses(before, spent, _REVIEWS) and self.wants_review())
+                is_save = record.is_review_due or interrupted.is_set() or self.is_report_due()
+                is_log = record.is_review_due or _crosses(before, spent, _LOGS)
+                show(self.log() if is_log or (is_save and _crosses(record.logged_at, spent, _MOST_LOGS)) else None)
+            self.save()
+        if interrupted.is_set():
+            raise KeyboardInterrupt(f"saved at step {record.step}")
 
-    def how_to_resume(self) -> str:
-        return f"repeat the call with out={str(self.top_folder())!r} to resume"
+    def wants_review(self) -> bool:
+        if self.unit == "minutes" and time.monotonic() < self.no_review_before:
+            return False
+        return bool(self.task.validate or (self.task.fault and self.record.step >= _STEPS_BEFORE_FAULTS))
 
-    def top_folder(self) -> Path:
-        return self.folder if (self.folder / "config.json").exists() else self.folder.parent
+    def is_report_due(self) -> bool:
+        return time.monotonic() - self.reported >= _SAVE_SECONDS
 
     def log(self) -> Metrics:
         record, metrics = self.record, self.task.trainer.take_metrics()
         self.require_finite(all(map(math.isfinite, metrics.values())))
         place = {"step": record.step, "epoch": record.step * self.epochs_a_step, "seconds": round(record.seconds, 2)}
         record.history.append(place | metrics)
+        record.logged_at = self.spent()
         return metrics
 
     def require_finite(self, is_finite: bool) -> None:
         if not is_finite:
-            kept = (
-                f"{self.folder} holds the last good model"
-                if (self.folder / MODEL_FILE).exists()
-                else "nothing was saved"
-            )
+            file = self.folder / MODEL_FILE
+            kept = f"{file} is the last good model" if file.exists() else "nothing was saved"
             raise FloatingPointError(
-                f"training diverged to NaN or infinity by step {self.record.step}, and {kept}: try a lower lr"
+                f"training diverged to NaN or infinity by step {self.record.step}, and {kept}: "
+                "try a lower lr, with another out"
             )
 
-    def save(self, is_review: bool, is_quick: bool) -> None:
-        """The state goes last: if it is lost, the steps since the last one just run again."""
-        task, record = self.task, self.record
-        self.require_finite(task.trainer.is_finite())
-        model = task.kind(task.trainer.snapshot(), self.run.cuda)
-        is_best = record.best is None
-        if task.validate and is_review:
-            metrics = task.validate(model)
-            self.require_finite(all(map(math.isfinite, metrics.values())))
-            record.history[-1] |= {f"validation_{name}": value for name, value in metrics.items()}
-            if task.score and (record.best is None or metrics[task.score] < record.best):
-                record.best, is_best = metrics[task.score], True
-        if self.is_keepable(model) and is_best:
-            model.history = record.history
-            model.save(self.folder / MODEL_FILE)
-        if not is_quick:
-            if task.preview:
-                task.preview(model).save(self.folder / "samples" / f"step-{record.step:08}.png")
-            write_metrics(self.folder, record.history)
-        task.trainer.save_state(self.folder / STATE_FILE, to_json(asdict(record)))
+    def snapshot(self) -> M:
+        model = self.task.kind(self.task.trainer.snapshot(), self.run.cuda)
+        model.history = self.record.history
+        return model
 
-    def is_keepable(self, model: M) -> bool:
-        """Every model starts out poor, so a faulty one is dropped only once there has been a healthy one."""
+    def save(self) -> None:
+        """The state goes last: if it is lost, the steps since the last one just run again."""
+        record = self.record
+        self.require_finite(self.task.trainer.is_finite())
+        latest, history = self.task.trainer.snapshot(), to_json(record.history)
+        latest.save(self.folder / LATEST_FILE, history)
+        if record.best is None and not record.was_healthy:  # no review has chosen yet
+            latest.save(self.folder / MODEL_FILE, history)
+        reports.write_metrics(self.folder, record.history)
+        self.task.trainer.save_state(self.folder / STATE_FILE, to_json(asdict(record)))
+
+    def review(self, model: M) -> Metrics:
+        """Keeps the model if it is the best so far, and returns its validation metrics."""
+        task, record, began = self.task, self.record, time.monotonic()
+        metrics = task.validate(model) if task.validate else {}
+        self.require_finite(all(map(math.isfinite, metrics.values())))
+        named = {f"validation_{name}": value for name, value in metrics.items()}
+        record.history[-1] |= named
+        score = metrics[task.score] if metrics and task.score else None
+        is_healthy = self.check_health(model)
+        if (is_healthy or not record.was_healthy) and (score is None or record.best is None or score < record.best):
+            model.save(self.folder / MODEL_FILE)
+            record.best = score
+        record.was_healthy |= is_healthy and task.fault is not None
+        record.is_review_due = False
+        ended = time.monotonic()
+        self.no_review_before = ended + _TRAINING_PER_REVIEW * (ended - began)
+        return named
+
+    def check_health(self, model: M) -> bool:
+        """Every model starts out poor, so a fault is news only after a healthy model or at the end of a long run."""
         record, fault = self.record, self.task.fault and self.task.fault(model)
-        if fault and (record.was_healthy or (record.is_done and record.step >= 500)):
+        if fault and (record.was_healthy or (self.spent() >= 1 and record.step >= _STEPS_TO_GET_HEALTHY)):
             outcome = "the last good model is kept" if record.was_healthy else "no earlier model was better"
             warnings.warn(f"at step {record.step} {fault}; {outcome}. Try a lower lr or more images", RuntimeWarning, 2)
-        record.was_healthy |= not fault
-        return not (fault and record.was_healthy)
+        return not fault
+
+    def report(self, model: M) -> None:
+        if self.spent() < 1:
+            self.check_health(model)  # to warn of a collapse well before the next review
+        if self.task.preview:
+            percent = math.ceil(min(self.spent(), 1) * _MOST_PREVIEWS) * 100 // _MOST_PREVIEWS
+            self.task.preview(model).save(self.folder / "samples" / f"{percent:03}-percent.png")
+        reports.write_metrics(self.folder, self.record.history)
+        reports.plot_losses(self.folder, self.record.history)
+        self.reported = time.monotonic()
+
+
+def _crosses(before: float, after: float, parts: int) -> bool:
+    """Whether two shares of the budget lie in different ones of its equal `parts`."""
+    return int(round(after * parts, 9)) > int(round(before * parts, 9))
 
 
 @contextmanager

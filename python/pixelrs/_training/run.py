@@ -19,6 +19,7 @@ class Run:
     cuda: int | None
     precision: str
     progress: bool
+    asked_precision: str = "auto"
 
     @classmethod
     def checked(
@@ -50,6 +51,7 @@ class Run:
             cuda,
             precision_on(cuda, precision),
             bool(progress),
+            precision,
         )
 
     def share(self, share: float) -> Self:
@@ -61,7 +63,7 @@ class Run:
         return dataclasses.replace(self, budget=budget or None)
 
     def for_rust(self) -> str:
-        return to_json({key: value for key, value in vars(self).items() if key != "progress"})
+        return to_json({key: value for key, value in vars(self).items() if key not in ("progress", "asked_precision")})
 
     def identity(self) -> dict[str, object]:
         """What must stay the same for a run to resume. Defaults differ between a CPU and a GPU."""
@@ -72,4 +74,5 @@ class Run:
             "lr": self.lr,
             "seed": self.seed,
             "device": device,
+            "precision": self.asked_precision,  # as asked, so that "auto" can resume on another processor
         }

@@ -1,5 +1,6 @@
 """Splits off or reads the data that `validation` names."""
 
+import tempfile
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -7,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..data import Data, Source
+from ..data.cache import cache_folder
 from ..data.record import Array
 
 Examples = tuple[Data, Any]  # with a condition or captions of their own, or None
+
+_MOST_BYTES_IN_MEMORY = 256 << 20
 
 
 def hold_out(examples: Examples, validation: Any, read: Callable[[Source], Data]) -> tuple[Examples, Examples | None]:
@@ -30,7 +34,18 @@ def hold_out(examples: Examples, validation: Any, read: Callable[[Source], Data]
 
 
 def _subset(examples: Examples, rows: Array) -> Examples:
-    def take(values: Any) -> Any:
-        return [values[row] for row in rows] if isinstance(values, list) else None if values is None else values[rows]
+    return Data(*(_take(values, rows) for values in vars(examples[0]).values())), _take(examples[1], rows)
 
-    return Data(*map(take, vars(examples[0]).values())), take(examples[1])
+
+def _take(values: Any, rows: Array) -> Any:
+    """A large array may be a memory map of more than memory holds, so its rows go to a nameless file."""
+    if values is None or isinstance(values, list):
+        return values and [values[row] for row in rows]
+    if values.nbytes <= _MOST_BYTES_IN_MEMORY:
+        return values[rows]
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+        for row in rows:
+            file.write(values[row].tobytes())
+        file.flush()
+        return np.memmap(file, values.dtype, "r", shape=(len(rows), *values.shape[1:]))

@@ -1,0 +1,195 @@
+"""The loop and the run folder, which all trainers share, seen through a tiny PixelCNN."""
+
+import dataclasses
+import json
+import os
+import signal
+import types
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pixelrs
+import pytest
+from pixelrs._training import loop, reports, validation
+from test_runs_resume import default_interrupt, watch_steps, weights  # noqa: F401
+
+IMAGES = np.random.default_rng(0).integers(0, 4, (20, 4, 4), np.uint8)
+
+
+def train(out, images=IMAGES, condition=None, **options):
+    tiny = {"levels": 4, "channels": 8, "layers": 1, "batch_size": 2, "device": "cpu", "progress": False}
+    return pixelrs.train_pixelcnn(images, condition, out=out, **tiny | options)
+
+
+def replace_in_task(monkeypatch, **changes):
+    start = loop._Loop.__init__
+    monkeypatch.setattr(
+        loop._Loop, "__init__", lambda self, task, *rest: start(self, dataclasses.replace(task, **changes), *rest)
+    )
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time that passes only as a test says: `per_step` seconds in each step."""
+    clock = types.SimpleNamespace(now=0.0, per_step=1.0)
+    monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
+    clock.after_step = lambda count: None
+
+    def tick(count):
+        clock.now += clock.per_step
+        clock.after_step(count)
+
+    clock.steps = watch_steps(monkeypatch, tick)
+    return clock
+
+
+@pytest.mark.parametrize(
+    ("budget", "steps"),
+    [({"steps": 7}, 7), ({"epochs": 1.1}, 11), ({"epochs": 0.25}, 3), ({"epochs": 1e-9}, 1), ({"minutes": 0.5}, 30)],
+)
+def test_a_budget_is_spent_exactly(tmp_path, clock, budget, steps):
+    last = train(tmp_path, **budget).history[-1]
+    assert clock.steps == pytest.approx(np.arange(steps) / steps)
+    assert (last["step"], last["epoch"]) == (steps, pytest.approx(steps / 10))
+
+
+@pytest.mark.usefixtures("default_interrupt")
+def test_a_budget_of_minutes_counts_only_the_time_in_training(tmp_path, clock):
+    clock.after_step = lambda count: count == 10 and signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, minutes=0.5)
+    clock.now += 3600
+    assert train(tmp_path, minutes=0.5).history[-1]["seconds"] == len(clock.steps) == 30
+
+
+def test_slow_validation_does_not_eat_a_budget_of_minutes(tmp_path, clock, monkeypatch):
+    def validate(model):
+        clock.now += 10
+        return {"bits_per_dim": 1.0}
+
+    replace_in_task(monkeypatch, validate=validate)
+    train(tmp_path, minutes=1.5)
+    assert len(clock.steps) >= 70
+
+
+def test_the_folder_of_a_long_run_stays_small(tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(loop, "_MOST_LOGS", 10)
+    monkeypatch.setattr(loop, "_LOGS", 5)
+    clock.per_step = 600
+    model = train(tmp_path, minutes=600)
+    assert len(clock.steps) == 60
+    assert len(model.history) == 10
+    assert len(os.listdir(tmp_path / "samples")) == 20
+    assert len(list(tmp_path.glob("*.safetensors"))) == 3
+
+
+def test_validation_picks_the_best_model(tmp_path):
+    """The training images are all 0 and the held-out ones noise, so fitting the first harms the second."""
+    flat = np.zeros_like(IMAGES)
+    flat[0] = IMAGES[0]
+    model = train(tmp_path, flat, validation=IMAGES[1:], steps=50, lr=0.1)
+    scores = [row["validation_bits_per_dim"] for row in model.history if "validation_bits_per_dim" in row]
+    assert len(scores) == 10
+    assert min(scores) < scores[-1]
+    assert model.bits_per_dim(IMAGES[1:]) == pytest.approx(min(scores))
+    latest = pixelrs.load(tmp_path / "latest.safetensors", device="cpu")
+    assert latest.bits_per_dim(IMAGES[1:]) == pytest.approx(scores[-1])
+
+
+@pytest.mark.usefixtures("default_interrupt")
+def test_ctrl_c_does_not_wait_for_validation(tmp_path, clock, monkeypatch):
+    finished, interrupts = [], [signal.SIGINT]
+
+    def validate(model):
+        if interrupts:
+            signal.raise_signal(interrupts.pop())
+        finished.append(len(clock.steps))
+        return {"bits_per_dim": 1.0}
+
+    replace_in_task(monkeypatch, validate=validate)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, steps=20)
+    assert (len(clock.steps), finished) == (2, [])
+    train(tmp_path, steps=20)
+    assert finished == list(range(2, 21, 2))
+
+
+def test_a_collapse_is_reported_and_the_model_kept_does_not_depend_on_the_clock(tmp_path, clock, monkeypatch):
+    replace_in_task(monkeypatch, fault=lambda model: "it collapsed" if model.history[-1]["step"] > 75 else None)
+    kept = []
+    for clock.per_step in (0, 20):
+        with pytest.warns(RuntimeWarning, match="it collapsed; the last good model is kept"):
+            train(tmp_path / str(clock.per_step), steps=100)
+        kept.append(pixelrs.load(tmp_path / str(clock.per_step), device="cpu"))
+    assert [model.history[-1]["step"] for model in kept] == [70, 70]
+    assert weights(kept[0]) == weights(kept[1])
+
+
+def test_a_rate_that_diverges_is_an_error(tmp_path):
+    with pytest.raises(FloatingPointError, match="lower lr"):
+        train(tmp_path, steps=50, lr=1e30)
+    assert not (tmp_path / "finished.json").exists()
+
+
+def test_other_data_is_a_different_run(tmp_path, clock):
+    labels = np.arange(20) % 2
+    train(tmp_path, IMAGES, labels, steps=1)
+    changed = IMAGES.copy()
+    changed[-1, -1, -1] ^= 1
+    with pytest.raises(ValueError, match=r"different run \(data was"):
+        train(tmp_path, changed, labels, steps=1)
+    with pytest.raises(ValueError, match=r"different run \(condition was"):
+        train(tmp_path, IMAGES, 1 - labels, steps=1)
+    with pytest.raises(ValueError, match=r"\(model was 'pixelcnn' and is now 'autoencoder'\)"):
+        pixelrs.train_autoencoder(IMAGES, steps=1, device="cpu", out=tmp_path)
+
+
+@pytest.mark.parametrize("out", ["", "notes.txt"])
+def test_other_files_are_left_alone(tmp_path, out):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="not a run folder"):
+        train(tmp_path / out, steps=1)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"notes.txt": "mine"}
+
+
+def test_each_call_without_out_gets_a_folder_and_names_it(tmp_path, clock, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        train(None, steps=1, progress=True)
+    folders, shown = list(Path("runs").iterdir()), capsys.readouterr().err
+    assert len(folders) == 2
+    assert all(str(folder) in shown for folder in folders)
+    assert json.loads((folders[0] / "config.json").read_text())["pixelrs_run"] == 1
+
+
+def test_training_works_outside_the_main_thread(tmp_path, clock):
+    with ThreadPoolExecutor() as pool:
+        assert weights(pool.submit(train, tmp_path / "a", steps=2).result()) == weights(train(tmp_path / "b", steps=2))
+
+
+def test_a_share_of_a_large_set_stays_on_disk(tmp_path, clock, monkeypatch):
+    expected = train(tmp_path / "memory", steps=2, validation=0.25)
+    monkeypatch.setattr(validation, "_MOST_BYTES_IN_MEMORY", 0)
+    (training, _), (held, _) = validation.hold_out((pixelrs.read_data(IMAGES), None), 0.25, None)
+    assert isinstance(training.images, np.memmap)
+    assert (len(training.images), len(held.images)) == (15, 5)
+    assert {image.tobytes() for image in [*training.images, *held.images]} == {image.tobytes() for image in IMAGES}
+    assert weights(train(tmp_path / "disk", steps=2, validation=0.25)) == weights(expected)
+
+
+def test_tensorboard_shows_the_history_once(tmp_path, clock):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    clock.per_step, clock.after_step = 25, lambda count: 1 / (count != 6)  # saved at step 3; 4 and 5 run twice
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, steps=8)
+    history = train(tmp_path, steps=8).history
+    logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("bits_per_dim")
+    assert [event.step for event in logged] == [row["step"] for row in history]
+    assert [event.value for event in logged] == pytest.approx([row["bits_per_dim"] for row in history])
+
+
+def test_tensorboard_is_optional(tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(reports, "find_spec", lambda name: None)
+    train(tmp_path, steps=1)
+    assert not (tmp_path / "tensorboard").exists()
