@@ -1,0 +1,5 @@
+"""`python -m pixelrs`."""
+
+from .cli import main
+
+main(prog_name="pixelrs")

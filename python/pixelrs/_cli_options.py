@@ -1,0 +1,131 @@
+"""Command-line options made from a trainer's signature and docstring, so that each default is written once."""
+
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+import numpy as np
+
+from .loading import load
+from .pixelcnn_training import train_pixelcnn
+
+
+def _size(text: str) -> int | tuple[int, int]:
+    height, by, width = text.lower().partition("x")
+    return (int(height), int(width)) if by else int(height)
+
+
+def _integers(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+def _share_or_data(text: str) -> float | str:
+    try:
+        return text if Path(text).exists() else float(text)
+    except ValueError:
+        return text
+
+
+def _lines_or_array(text: str) -> Any:
+    if text == "none":
+        return False
+    path = Path(text).expanduser()
+    if path.suffix.lower() == ".npy":
+        return np.load(path, mmap_mode="r", allow_pickle=False)
+    return path.read_text("utf-8-sig").strip().splitlines()
+
+
+def _condition(text: str) -> Any:
+    return load(text) if _is_model(text) else _lines_or_array(text)
+
+
+def _text_encoder(text: str) -> Any:
+    return load(text) if _is_model(text) else text
+
+
+def _is_model(text: str) -> bool:
+    """A model's file or run folder, as against the folder of a sentence-transformers model."""
+    path = Path(text).expanduser()
+    return path.suffix == ".safetensors" or (
+        (path / "model.safetensors").exists() and not any(path.glob("*_config.json"))
+    )
+
+
+# What is written differently in a shell: the parser, its placeholder and its help.
+_SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
+    "size": (_size, "SIDE|HxW", "Scales and crops the images."),
+    "dilations": (_integers, "N,N,...", "Of successive layers, repeated as needed."),
+    "validation": (_share_or_data, "SHARE|DATA", "Held-out data: a share of DATA such as 0.1, or other data."),
+    "condition": (
+        _condition,
+        "none|FILE",
+        "A text file with one label for each image; a .npy file of labels, vectors or maps; or a text encoder for the "
+        'captions. By default the data\'s labels, or else its captions. "none" ignores them.',
+    ),
+    "captions": (
+        _lines_or_array,
+        "none|FILE",
+        "A text file with one caption for each image. By default, those that come with DATA. StackGAN also takes "
+        'a .npy file of embeddings, or "none".',
+    ),
+    "text_encoder": (
+        _text_encoder,
+        "NAME|MODEL",
+        "A trained text encoder, an architecture to train, or the owner/name of a sentence-transformers model.",
+    ),
+}
+# For the options that the docstrings do not describe one by one.
+_HELP = {
+    "epochs": "A budget in passes over the data.",
+    "steps": "A budget in batches.",
+    "minutes": "A budget in time. Give one budget; the learning-rate schedule fits it.",
+    "batch_size": "Images in one step.",
+    "lr": "The peak learning rate.",
+    "seed": "Fixes the first weights and the order of the data.",
+    "device": '"auto", "cpu", "cuda" or "cuda:N".',
+    "progress": "Whether to show progress bars.",
+    "layers": "The number of layers.",
+    "kernel": "The side of each layer's convolution.",
+    "mixtures": "Components of the logistic head.",
+    "dropout": "The share of features that training drops.",
+    "latent": "Numbers in an image's code.",
+    "decoder": '"pixelcnn", or "mse" for the baseline.',
+}
+
+
+class _Parsed(click.ParamType):  # type: ignore[type-arg]
+    def __init__(self, parse: Callable[[str], Any], name: str) -> None:
+        self.parse, self.name = parse, name
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self.parse(value)
+        except (ValueError, OSError, EOFError) as error:
+            self.fail(f"{error} (expected {self.name})", param, ctx)
+
+
+def options_of(trainer: Callable[..., Any]) -> list[click.Option]:
+    """One option for each parameter after the data."""
+    helps = _HELP | _documented(train_pixelcnn) | _documented(trainer)
+    options = []
+    for name, parameter in list(inspect.signature(trainer).parameters.items())[1:]:
+        flag, default = name.replace("_", "-"), parameter.default
+        settings: dict[str, Any] = {"default": default, "show_default": True, "help": helps.get(name)}
+        if name in _SPELLED and default is None:
+            parse, placeholder, text = _SPELLED[name]
+            settings |= {"type": _Parsed(parse, placeholder), "metavar": placeholder, "help": text}
+        elif default is None:
+            kinds = get_args(parameter.annotation)
+            settings["type"] = int if int in kinds else float if float in kinds else click.Path()
+        spelling = f"--{flag}/--no-{flag}" if isinstance(default, bool) else f"--{flag}"
+        options.append(click.Option([spelling], **settings))
+    return options
+
+
+def _documented(function: Callable[..., Any]) -> dict[str, str]:
+    """The entries under a docstring's "Args:"."""
+    entries = re.findall(r"^    (\w+): (.*(?:\n        .*)*)", inspect.getdoc(function) or "", re.MULTILINE)
+    return {name: " ".join(text.replace("`", "").split()) for name, text in entries}
