@@ -15,7 +15,7 @@ use pixelrs::random::{self, Purpose};
 use pixelrs::sample::{Drawing, Request, Sampler};
 use pixelrs::stackgan::augmentation::Augmentation;
 use pixelrs::stackgan::{self, config::Text};
-use pixelrs::train::{Recipe, Run, Trainer};
+use pixelrs::train::{Recipe, Run, Shard, Trainer};
 use tch::{Device, Kind, Tensor};
 
 /// Each network's name, options, training batch and large sampling batch.
@@ -34,8 +34,15 @@ fn labels(count: i64) -> Conditions {
 /// On noise of MNIST's shape, with ten classes.
 fn trainer(options: &Options, batch: i64, precision: Kind) -> Trainer {
     let images = random::bytes(&mut random::stream(0, Purpose::Image, 0), &[batch, 28, 28, 1]);
-    let run =
-        Run { seed: 0, device: Device::Cpu, precision, batch_size: Some(batch as usize), rate: None, budget: None };
+    let run = Run {
+        seed: 0,
+        device: Device::Cpu,
+        precision,
+        batch_size: Some(batch as usize),
+        rate: None,
+        budget: None,
+        shard: Shard::default(),
+    };
     let condition = Condition::Classes { labels: (0..10).map(Into::into).collect() };
     let supervision = Supervision { condition, conditions: labels(batch), counts: &[], encoder: None };
     Trainer::new(Likelihood::new(options, &images, supervision, None, &run).unwrap(), run)

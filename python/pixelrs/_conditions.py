@@ -1,5 +1,6 @@
 """A PixelCNN's conditions, from what users pass to what Rust takes."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -37,8 +38,19 @@ def describe(condition: object, count: int) -> tuple[dict[str, Any], object]:
     """The kind of a training condition for `count` images, as a configuration stores it, and its values."""
     array = _as_array(condition)
     if array.ndim < 2 or (array.shape[1:] == (1,) and array.dtype.kind != "f"):
+        if array.dtype.kind == "f":
+            raise ValueError(
+                "labels must be integers or names, not floats: use astype(int) for classes, or condition[:, None] for a measurement"
+            )
         labels = as_labels(condition, count)
-        return {"kind": "classes", "labels": np.unique(labels).tolist()}, labels
+        classes = np.unique(labels).tolist()
+        if labels.dtype.kind == "U" and len(classes) > max(20, count / 2):
+            warnings.warn(
+                f"{count} images have {len(classes)} different labels, and each becomes a class. "
+                "If they are captions, train on Data(images, captions=...) instead",
+                stacklevel=4,
+            )
+        return {"kind": "classes", "labels": classes}, labels
     if array.ndim > 4 or len(array) != count:
         raise ValueError(
             f"a condition for {count} images must be labels [{count}], vectors [{count},D] or maps [{count},H,W,K], "
@@ -59,8 +71,10 @@ def that_came_with(data: Data, kind: dict[str, Any]) -> object:
 
 def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> Given:
     """One condition or several, with a leading axis either way. Rust checks the shapes."""
+    if isinstance(condition, bool) and kind["kind"] != "none" and not _is_binary(kind):
+        raise TypeError(f"this model's condition is {_NAMES[kind['kind']]}, not {condition}")
     if kind["kind"] == "none":
-        if condition is not None:
+        if condition is not None and condition is not False:
             raise ValueError("this model was trained without a condition, so it takes none")
         return None
     if condition is None:
@@ -72,9 +86,14 @@ def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> G
     array = as_floats(condition, "the condition")
     if kind["kind"] == "vector":
         return array[None] if array.ndim == 1 else array
-    if kind["channels"] == 1 and array.shape[-2:] == size and array.shape != (*size, 1) and array.ndim < 4:
+    lacks_channels = array.ndim == 3 and array.shape[1:] == size and array.shape != (*size, 1)
+    if array.ndim == 2 or (kind["channels"] == 1 and lacks_channels):
         array = array[..., None]
     return array[None] if array.ndim == 3 else array
+
+
+def _is_binary(kind: dict[str, Any]) -> bool:
+    return kind.get("labels") == [0, 1]
 
 
 def _as_array(values: object) -> Array:
@@ -85,12 +104,13 @@ def _as_array(values: object) -> Array:
 
 
 def _class_indices(condition: Any, classes: list[Any]) -> Array:
-    """Named classes also answer to their place in the list, and numbered ones to their digits."""
+    """A number and its digits name the same class. Where no name is a number, classes also answer to their place."""
     array = _as_array(condition)
     labels = as_labels(array[None], 1) if array.ndim == 0 else as_labels(condition, len(array))
     places = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
     if isinstance(classes[0], str) and labels.dtype.kind == "i":
-        places = {place: place for place in range(len(classes))}
+        numbered = {int(label): place for place, label in enumerate(classes) if label.isdecimal()}
+        places = numbered or {place: place for place in range(len(classes))}
     if len(labels) == 0:
         raise ValueError("the list of labels is empty")
     try:

@@ -3,10 +3,13 @@
 import json
 import os
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
-from ._arguments import to_json
+import numpy as np
+
+from ._arguments import cuda_index, to_json
 from ._extension import native
+from .data.record import Array
 
 Metrics = dict[str, Any]
 
@@ -56,6 +59,25 @@ class Model:
         """Writes one safetensors file with the weights, configuration, class names, text encoder and history."""
         self._checkpoint.save(Path(path).expanduser(), to_json(self.history))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.config, self._arrays(), self.history, self.device)
+
+    def _arrays(self) -> dict[str, Array]:
+        return {name: np.asarray(tensor) for name, tensor in self._checkpoint.arrays().items()}
+
+    def _reconfigured(self, config: dict[str, Any]) -> Self:
+        """The same weights under another configuration."""
+        return _rebuild(type(self), config, self._arrays(), self.history, self.device)
+
     def __repr__(self) -> str:
         shown = ", ".join(f"{key}={self.config[key]!r}" for key in ("arch", "decoder") if key in self.config)
         return f"{type(self).__name__}({shown}, {self.parameter_count:,} parameters, on {self.device})"
+
+
+M = TypeVar("M", bound=Model)
+
+
+def _rebuild(kind: type[M], config: dict[str, Any], arrays: dict[str, Array], history: list[Metrics], device: str) -> M:
+    model = kind(native.Checkpoint(kind.KIND, to_json(config), arrays), cuda_index(device))
+    model.history = history
+    return model

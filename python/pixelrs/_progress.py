@@ -35,3 +35,8 @@ def reporting(description: str, enabled: bool = True) -> Iterator[Callable[[floa
     finally:
         for each in shown:
             each.close()
+
+
+def part_of(report: Callable[[float], None], index: int, count: int) -> Callable[[float], None]:
+    """The callback for one of `count` equal parts of the work."""
+    return lambda share: report((index + share) / count)

@@ -4,16 +4,17 @@ import os
 
 import numpy as np
 
-from ._arguments import Device, choice, to_json, whole
+from ._arguments import Device, choice, seed_or_random, to_json, whole
+from ._conditions import as_floats
 from ._extension import native
 from ._model import Metrics, Model
 from ._progress import reporting
 from ._training import Run, RunFolder, Task, fit, hold_out
-from .data import Data, Source, read_data
+from .data import Data, Source
 from .data.record import Array
 from .images import Images
-from .pixelcnn import PixelCNN, read_for
-from .pixelcnn_training import network_options
+from .pixelcnn import PixelCNN, read_at, read_for
+from .pixelcnn_training import network_options, to_fine_tune
 
 
 class Autoencoder(Model):
@@ -38,13 +39,21 @@ class Autoencoder(Model):
 
     def reconstruct(self, images: Source, *, n: int = 1, seed: int | None = None, progress: bool = True) -> Images:
         """`n` consecutive reconstructions of each image. Only a PixelCNN decoder makes them differ."""
-        codes = self.encode(images, progress=progress).repeat(whole("n", n, 1, 2**20), axis=0)
+        return self.decode(self.encode(images, progress=progress), n=n, seed=seed, progress=progress)
+
+    def decode(self, codes: object, *, n: int = 1, seed: int | None = None, progress: bool = True) -> Images:
+        """`n` consecutive images of each of the codes `[N,latent]`."""
+        config, seed = self.config["pixelcnn"], seed_or_random(seed)
+        array, latent = np.atleast_2d(as_floats(codes, "the codes")).astype(np.float32), config["condition"]["size"]
+        if array.shape[1:] != (latent,) or not np.isfinite(array).all():
+            raise ValueError(f"codes must be finite numbers of shape [N,{latent}], not of shape {array.shape}")
+        array = array.repeat(whole("n", n, 1, 2**20), axis=0)
         if self.decoder:
-            array = np.asarray(self.decoder.sample(None, codes, seed=seed, progress=progress))
+            drawn = self.decoder.sample(None, array, seed=seed, progress=progress)
         else:
             with reporting("decoding", progress) as report:
-                array = np.asarray(self._native.decode(codes, report))
-        return Images(array, self.config["pixelcnn"]["levels"], n if n > 1 else None)
+                drawn = self._native.decode(array, report)
+        return Images(np.asarray(drawn), config["levels"], n if n > 1 else None)
 
     def evaluate(self, images: Source, *, progress: bool = True) -> Metrics:
         """Bits per dimension given the code or, for the MSE decoder, the squared error of values in [0, 1]."""
@@ -93,10 +102,14 @@ def train_autoencoder(
     options = network_options(arch, head, None, dropout, levels=levels, channels=channels, layers=layers, kernel=kernel)
     options |= {"spatial": bool(spatial), "flip": bool(flip)}
     latent, decoder = whole("latent", latent, 1, 65_536), choice("decoder", decoder, ("pixelcnn", "mse"))
-    start = Autoencoder._as_start(start)
+    if start := Autoencoder._as_start(start):
+        start = start._reconfigured(
+            start.config | {"pixelcnn": to_fine_tune(start.config["pixelcnn"], options | {"spatial": False})}
+        )
+        levels = start.config["pixelcnn"]["levels"]
 
     def read(source: Source, split: str = "val") -> Data:
-        return Data(read_data(source, size=size, split=split, progress=progress).images)
+        return Data(read_at(levels, source, size=size, split=split, progress=progress).images)
 
     (training, _), held = hold_out((read(data, "train"), None), validation, read)
     trainer = native.Trainer.autoencoder(

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 from PIL import Image
 
 from ._arguments import whole
+from .data import as_images
 from .data.record import Array
 
 _GAP = 2
@@ -23,8 +24,10 @@ class Images:
     Pictures made from it stretch the `levels` values over black to white.
     """
 
-    def __init__(self, array: Array, levels: int = 256, columns: int | None = None) -> None:
-        self._array, self.levels, self._columns = array, levels, columns
+    def __init__(self, images: object, levels: int = 256, columns: int | None = None) -> None:
+        is_batch = isinstance(images, np.ndarray) and images.ndim == 4 and images.dtype in (np.uint8, np.int32)
+        self._array = np.asarray(images) if is_batch else as_images(images)
+        self.levels, self._columns = whole("levels", levels, 2), columns
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -67,7 +70,7 @@ class Images:
     def save(self, path: str | os.PathLike[str], columns: int | None = None, *, scale: int = 1) -> None:
         """Writes the `grid`, in the format that the file's extension names."""
         picture, path = self.grid(columns, scale=scale), Path(path).expanduser()
-        if path.suffix.lower() not in Image.registered_extensions():
+        if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
             raise ValueError(f"cannot tell the picture format of {str(path)!r}: end it in .png or .jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
         picture.save(path)
@@ -80,7 +83,9 @@ class Images:
     def _bytes(self) -> Array:
         """Channels that no picture format has are laid side by side in grey."""
         array = self._array
-        if self.levels != 256:
+        if array.max(initial=0) >= self.levels:
+            raise ValueError(f"the images hold values up to {array.max()}, but levels={self.levels}")
+        if self.levels != 256 or array.dtype != np.uint8:
             array = np.rint(array * (255 / (self.levels - 1))).astype(np.uint8)
         return array if array.shape[3] in (1, 3) else np.concatenate(np.split(array, array.shape[3], 3), axis=2)
 

@@ -1,5 +1,6 @@
 """A trained PixelCNN."""
 
+import dataclasses
 import math
 import os
 from typing import Any
@@ -10,19 +11,33 @@ from . import _conditions
 from ._arguments import number, seed_or_random, whole
 from ._extension import native
 from ._model import Model
-from ._progress import reporting
+from ._progress import part_of, reporting
 from .data import Data, Source, read_data
 from .data.arrays import to_numpy
 from .data.record import Array
 from .images import Images
 
 
+def read_at(levels: int, source: Source, **options: Any) -> Data:
+    """`read_data`, with 8-bit pictures reduced to `levels`. Arrays may hold tokens, so they never are."""
+    data = read_data(source, **options)
+    is_picture = isinstance(source, str | os.PathLike) and not os.fspath(source).lower().endswith((".npy", ".npz"))
+    if is_picture and 1 < levels < 256 and max(levels, 128) <= data.images.max() <= 255:
+        return dataclasses.replace(data, images=(np.arange(256) * levels // 256).astype(np.uint8)[data.images])
+    return data
+
+
 def read_for(config: dict[str, Any], images: Source) -> Data:
-    """Files are read at the model's size, from the test split. Arrays are never resized."""
-    if not isinstance(images, str | os.PathLike):
-        return read_data(images)
-    channels = config["colours"] if config["colours"] in (1, 3) else None
-    return read_data(images, size=(config["height"], config["width"]), channels=channels, split="test")
+    """Files are read at the model's size, from the test split. Arrays are never resized, and may be a lone image."""
+    size, colours = (config["height"], config["width"]), config["colours"]
+    if isinstance(images, str | os.PathLike):
+        return read_at(
+            config["levels"], images, size=size, channels=colours if colours in (1, 3) else None, split="test"
+        )
+    shape = tuple(getattr(images, "shape", ()))
+    is_batch = colours == 1 and shape[1:] == size
+    is_lone = shape == (*size, colours) or (colours == 1 and shape == size)
+    return read_data(to_numpy(images)[None] if is_lone and not is_batch else images)
 
 
 class PixelCNN(Model):
@@ -64,6 +79,8 @@ class PixelCNN(Model):
 
         >>> model.sample(12, condition=7, seed=0).save("sevens.png")
         """
+        if isinstance(n, str) or np.ndim(n) > 0:
+            raise TypeError("n is the number of images: pass labels, vectors or captions as condition=")
         count = None if n is None else whole("n", n, 1, 2**32)
         if condition is None and self.classes:
             given: _conditions.Given = np.arange(count or len(self.classes)) % len(self.classes)
@@ -108,12 +125,12 @@ class PixelCNN(Model):
     ) -> Array:
         """Log-likelihoods in nats: `[N]`, or with `per_pixel`, each value's given the earlier ones.
 
-        Per-pixel results are `[N,H,W]` for images of that shape, and otherwise `[N,H,W,C]`.
+        Per-pixel results have the shape of the array passed in, or else `[N,H,W,C]`.
         """
         array, given = self._read(images, condition)
         with reporting("scoring", progress) as report:
             result = np.asarray(self._native.log_prob(array, given, bool(per_pixel), report))
-        return result[..., 0] if per_pixel and getattr(images, "ndim", None) == 3 else result
+        return result.reshape(getattr(images, "shape", result.shape)) if per_pixel else result
 
     def bits_per_dim(self, images: Source, condition: object = None, *, progress: bool = True) -> float:
         """The mean negative log-likelihood of one value, in bits."""
@@ -127,11 +144,8 @@ class PixelCNN(Model):
         best, winners = np.full(len(array), -np.inf), np.zeros(len(array), np.int64)
         with reporting("classifying", progress) as report:
             for index in range(count):
-                scores = np.asarray(
-                    self._native.log_prob(
-                        array, np.array([index]), False, lambda share, k=index: report((k + share) / count)
-                    )  # type: ignore[misc]
-                )
+                report_class = part_of(report, index, count)
+                scores = np.asarray(self._native.log_prob(array, np.array([index]), False, report_class))
                 winners[scores > best], best = index, np.maximum(best, scores)
         return np.array(self.classes)[winners]
 

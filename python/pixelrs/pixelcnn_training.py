@@ -11,9 +11,9 @@ from . import _conditions, text
 from ._arguments import Device, choice, number, to_json, whole
 from ._extension import native
 from ._training import Run, RunFolder, Task, fit, hold_out
-from .data import Data, Source, read_data
+from .data import Data, Source
 from .images import Images
-from .pixelcnn import PixelCNN
+from .pixelcnn import PixelCNN, read_at
 from .text import TextEncoder
 
 ARCHS = ("masked", "single-stack", "gated")
@@ -33,6 +33,17 @@ def network_options(
         "dropout": number("dropout", dropout, allow_zero=True),
         **{name: None if size is None else whole(name, size, 0) for name, size in sizes.items()},
     }
+
+
+def to_fine_tune(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+    """A trained network's configuration with any new dropout. Other changes are refused."""
+    defaults = train_pixelcnn.__kwdefaults__ or {}
+    for name in config.keys() & options.keys() - {"dropout"}:
+        if options[name] not in (config[name], defaults[name]):
+            raise ValueError(
+                f"start keeps its own network, with {name}={config[name]!r}: leave out {name}={options[name]!r}"
+            )
+    return config | {"dropout": options["dropout"] or config["dropout"]}
 
 
 def train_pixelcnn(
@@ -76,7 +87,8 @@ def train_pixelcnn(
             By default the data's labels, or else its captions. False ignores them.
         arch: "gated", "masked" or "single-stack".
         head: "softmax", or "logistic" for a mixture of `mixtures` discretised logistics.
-        levels: Values run from 0 to `levels - 1`. Above 256, the softmax treats them as unordered tokens.
+        levels: Values run from 0 to `levels - 1`. Pictures from files and built-in sets are reduced to fewer
+            than 256; arrays must fit. Above 256, the softmax treats values as unordered tokens.
         channels: Features of a hidden layer.
         size: Scales and crops the images to a side or `(height, width)`.
         dilations: Of successive layers, repeated as needed.
@@ -96,10 +108,12 @@ def train_pixelcnn(
         arch, head, dilations, dropout, levels=levels, embedding=embedding, mixtures=mixtures, **sizes
     )
     options |= {"spatial": bool(spatial), "flip": bool(flip)}
-    start = PixelCNN._as_start(start)
+    if start := PixelCNN._as_start(start):
+        start = start._reconfigured(to_fine_tune(start.config, options))
+        levels = start.config["levels"]
 
     def read(source: Source, split: str = "val") -> Data:
-        return read_data(source, size=size, split=split, progress=progress)
+        return read_at(levels, source, size=size, split=split, progress=progress)
 
     whole_set, encoder = read(data, "train"), condition if isinstance(condition, TextEncoder) else None
     kind, values = _condition_of(whole_set, condition, start)
@@ -188,4 +202,5 @@ def _check_validation(model: PixelCNN, data: Data, condition: object) -> None:
         brightest = int(images.reshape(len(images), -1).max(1).argmax())
         model._native.log_prob(images[brightest][None], None if given is None else given[:1], False, float)
     except ValueError as error:
-        raise ValueError(f"validation: {error}. A condition goes in as validation=(images, condition)") from None
+        hint = ". It goes in as validation=(images, condition)" if "is conditional" in str(error) else ""
+        raise ValueError(f"validation: {error}{hint}") from None

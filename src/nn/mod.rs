@@ -67,7 +67,7 @@ pub fn activate(activation: Activation, sum: &Tensor) -> Tensor {
 
 /// Zeroes a share of `x`, rounded to 256ths, and scales up the rest.
 pub fn dropout(x: &Tensor, share: f64, rng: &mut Stream) -> Tensor {
-    let dropped = (share * 256.0).round().min(255.0);
+    let dropped = (share * 256.0).round().clamp(1.0, 255.0);
     let kept = random::bytes(rng, &x.size()).to_device(x.device()).ge(dropped as i64);
     x * kept.to_kind(x.kind()) * (256.0 / (256.0 - dropped))
 }

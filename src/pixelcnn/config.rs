@@ -91,7 +91,12 @@ impl Config {
             ("the image width", self.width, 1, 1024),
             ("the number of image channels", self.colours, 1, 256),
             ("levels", self.levels, 2, 65_536),
-            ("channels", self.channels, groups, 4096),
+            (
+                if groups > 1 { "channels, which split among the image's," } else { "channels" },
+                self.channels,
+                groups,
+                4096,
+            ),
             ("layers", self.layers, 1, 256),
             ("kernel", self.kernel, 3, 15),
             ("head_channels", self.head_channels, if self.head_channels == 0 { 0 } else { groups }, 8192),

@@ -1,6 +1,6 @@
 //! NumPy arrays as tensors and back, without copies.
 
-use pyo3::exceptions::PyTypeError;
+use pyo3::exceptions::{PyAttributeError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use tch::{Device, Kind, Tensor};
@@ -51,7 +51,7 @@ impl Array {
     }
 }
 
-/// A tensor's memory, for `numpy.asarray` to adopt.
+/// A tensor's memory, for `numpy.asarray` or, on a GPU, `torch.as_tensor` to adopt.
 #[pyclass(frozen)]
 pub struct Exported(Guarded<Tensor>);
 
@@ -65,10 +65,30 @@ impl From<Tensor> for Exported {
 impl Exported {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let (address, shape, kind) = {
+        self.interface(py, false)
+    }
+
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        self.interface(py, true)
+    }
+}
+
+impl Exported {
+    /// A contiguous tensor, left on its device.
+    pub fn in_place(tensor: &Tensor) -> Self {
+        assert!(tensor.is_contiguous());
+        Self(Guarded::new(tensor.detach()))
+    }
+
+    fn interface<'py>(&self, py: Python<'py>, for_cuda: bool) -> PyResult<Bound<'py, PyDict>> {
+        let (address, shape, kind, device) = {
             let tensor = self.0.lock();
-            (tensor.data_ptr() as usize, tensor.size(), tensor.kind())
+            (tensor.data_ptr() as usize, tensor.size(), tensor.kind(), tensor.device())
         };
+        if device.is_cuda() != for_cuda {
+            return Err(PyAttributeError::new_err("the tensor is on another kind of device"));
+        }
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("shape", PyTuple::new(py, shape)?)?;

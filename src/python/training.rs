@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use pyo3::prelude::*;
 use serde::Deserialize;
@@ -15,7 +16,7 @@ use crate::pixelcnn::autoencoder::Reconstruction;
 use crate::pixelcnn::objective::{Likelihood, Supervision};
 use crate::stackgan::objective::{Adversarial, Start};
 use crate::text::objective::JointEmbedding;
-use crate::train::{self, Budget, Objective, Run};
+use crate::train::{self, Budget, Objective, Run, Shard};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,6 +27,8 @@ struct RunOptions {
     batch_size: Option<usize>,
     lr: Option<f64>,
     budget: Option<Budget>,
+    #[serde(default)]
+    shard: Shard,
 }
 
 #[pyclass(frozen)]
@@ -41,8 +44,8 @@ fn build<O: Objective + 'static>(
     objective: impl FnOnce(&Run) -> Result<O> + Send,
 ) -> PyResult<Guarded<train::Trainer>> {
     detached(py, || {
-        let RunOptions { seed, cuda, precision: kind, batch_size, lr, budget } = from_str(run)?;
-        let run = Run { seed, device: device(cuda), precision: precision(&kind)?, batch_size, rate: lr, budget };
+        let RunOptions { seed, cuda, precision: kind, batch_size, lr, budget, shard } = from_str(run)?;
+        let run = Run { seed, device: device(cuda), precision: precision(&kind)?, batch_size, rate: lr, budget, shard };
         Ok(Guarded::new(train::Trainer::new(objective(&run)?, run)))
     })
 }
@@ -163,6 +166,23 @@ impl Trainer {
             self.trainer.lock().step(spent);
             Ok(())
         })
+    }
+
+    /// `all_reduce` sums a flat gradient over all processes, in place. If it raises, the trainer is of no more use.
+    fn step_together(&self, py: Python, spent: f64, all_reduce: Py<PyAny>) -> PyResult<()> {
+        let raised = OnceLock::new();
+        detached(py, || {
+            self.trainer.lock().step_together(spent, &|gradient| {
+                if raised.get().is_none()
+                    && let Err(error) =
+                        Python::attach(|py| all_reduce.call1(py, (Exported::in_place(gradient),)).map(drop))
+                {
+                    raised.get_or_init(|| error);
+                }
+            });
+            Ok(())
+        })?;
+        raised.into_inner().map_or(Ok(()), Err)
     }
 
     /// The gradients of the next step by name, for each loss in turn. Nothing is updated.

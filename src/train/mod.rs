@@ -4,6 +4,7 @@ pub mod batches;
 pub mod images;
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
@@ -27,6 +28,20 @@ pub struct Run {
     pub batch_size: Option<usize>,
     pub rate: Option<f64>,
     pub budget: Option<Budget>,
+    pub shard: Shard,
+}
+
+/// This process's place among those that share each batch.
+#[derive(Clone, Copy, Deserialize)]
+pub struct Shard {
+    pub rank: usize,
+    pub count: usize,
+}
+
+impl Default for Shard {
+    fn default() -> Self {
+        Self { rank: 0, count: 1 }
+    }
 }
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -59,7 +74,7 @@ impl Run {
     pub fn pace(&self, examples: usize, batch_size: usize, budget: Budget) -> Pace {
         Pace {
             examples,
-            batch_size: self.batch_size.unwrap_or(batch_size).min(examples),
+            batch_size: self.batch_size.unwrap_or(batch_size * self.shard.count).min(examples).max(self.shard.count),
             budget: self.budget.unwrap_or(budget),
         }
     }
@@ -89,7 +104,8 @@ pub struct Step<'a> {
 
 /// What a step does with each loss.
 enum Action<'a> {
-    Update,
+    /// With the share of the batch that this process holds, if there are others.
+    Update(Option<(f64, &'a dyn Fn(&Tensor))>),
     Inspect(&'a mut Vec<Tensors>),
     Nothing,
 }
@@ -97,7 +113,14 @@ enum Action<'a> {
 impl Step<'_> {
     pub fn minimise(&mut self, optimiser: &mut Optimiser, loss: &Tensor) {
         match &mut self.action {
-            Action::Update => optimiser.update(optimiser.gradient(loss), self.progress, self.precision),
+            Action::Update(team) => {
+                let mut gradient = optimiser.gradient(loss);
+                if let Some((share, all_reduce)) = team {
+                    gradient *= *share;
+                    all_reduce(&gradient);
+                }
+                optimiser.update(gradient, self.progress, self.precision);
+            }
             Action::Inspect(gradients) => gradients.push(optimiser.by_name(&optimiser.gradient(loss))),
             Action::Nothing => {}
         }
@@ -129,7 +152,14 @@ impl Trainer {
 
     /// Trains on the next batch, with `spent` of the budget gone.
     pub fn step(&mut self, spent: f64) {
-        self.run_step(spent, Action::Update);
+        self.run_step(spent, Action::Update(None));
+        self.steps += 1;
+    }
+
+    /// As `step`, on this process's part of the batch. `all_reduce` replaces a gradient with its sum over all processes.
+    pub fn step_together(&mut self, spent: f64, all_reduce: &dyn Fn(&Tensor)) {
+        let share = self.own_rows().len() as f64 / self.objective.pace().batch_size as f64;
+        self.run_step(spent, Action::Update(Some((share, all_reduce))));
         self.steps += 1;
     }
 
@@ -145,17 +175,24 @@ impl Trainer {
         const MOST_BATCHES: usize = 32;
         let (_guard, Pace { examples, batch_size, .. }) = (tch::no_grad_guard(), self.objective.pace());
         self.resume(&trained.state())?;
-        for batch in 0..(examples / batch_size).min(MOST_BATCHES) {
+        for batch in 0..(examples / batch_size).clamp(1, MOST_BATCHES) {
             self.steps = batch as u64;
             self.run_step(0.0, Action::Nothing);
         }
         Ok(self.take_metrics())
     }
 
-    fn run_step(&mut self, spent: f64, action: Action) {
+    fn own_rows(&self) -> Range<usize> {
+        let (Shard { rank, count }, size) = (self.run.shard, self.objective.pace().batch_size);
+        rank * size / count..(rank + 1) * size / count
+    }
+
+    fn run_step<'a>(&'a mut self, spent: f64, action: Action<'a>) {
+        let (rows, mut rng) = (self.own_rows(), random::stream(self.run.seed, Purpose::Step, self.steps));
+        rng.set_stream(self.run.shard.rank as u64);
         let mut step = Step {
-            batch: self.batches.at(self.steps),
-            rng: random::stream(self.run.seed, Purpose::Step, self.steps),
+            batch: self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64),
+            rng,
             precision: self.run.precision,
             progress: Progress { step: self.steps, spent },
             metrics: &mut self.metrics,

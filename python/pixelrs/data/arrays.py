@@ -50,7 +50,7 @@ def conform_one(image: object, form: Form) -> Array:
     if array.ndim not in (2, 3):
         raise ValueError(
             f"each image must be a PIL image or an array [H,W] or [H,W,C], not {type(image).__name__} of shape "
-            f"{array.shape}. For picture files, pass their folder"
+            f"{array.shape}. Pass picture files by their folder, and labels as a separate argument"
         )
     single: Array = conform(array[None], form)[0]
     return single
@@ -97,7 +97,7 @@ def _narrowed(array: Array) -> Array:
     if array.dtype.kind == "f":
         raise ValueError(
             f"images must be integers, not floats (these run from {array.min():g} to {array.max():g}): "
-            "for values in [0, 1], use (images * 255).round() and convert to uint8"
+            "round them and convert to uint8, after multiplying by 255 if they lie in [0, 1]"
         )
     high = 255
     if array.dtype not in (np.uint8, np.bool_):
