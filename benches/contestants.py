@@ -5,11 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
+
 import pixelrs
 from baselines.gated import Gated
 from baselines.pixelcnn import CLASSES, LEVELS, SIDE, PixelCnn
 from baselines.single_stack import KERNEL, SingleStack
-from numpy.typing import NDArray
 from pixelrs import _native
 
 GREY = (SIDE, SIDE, 1)

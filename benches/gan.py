@@ -7,13 +7,14 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-import pixelrs
 import torch
+from numpy.typing import NDArray
+
+import pixelrs
 from baselines.stackgan import ACTIVATIONS, Generator, stage_widths
 from baselines.stackgan_step import training_step
 from baselines.text_encoder import TextEncoder
 from contestants import random_images, run_options
-from numpy.typing import NDArray
 from pixelrs import _native
 from tables import Table, comparison, floor_share, images
 from timing import PRECISIONS, Settings

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-import pixelrs
 import torch
+
+import pixelrs
 from baselines.gated import Gated
 from baselines.pixelcnn import SIDE, PixelCnn
 from contestants import GATED, SINGLE_STACK, Network, labels_for, multiply_adds

@@ -2,8 +2,9 @@
 
 from functools import partial
 
-import memory
 import numpy as np
+
+import memory
 from baselines.pixelcnn import scoring
 from contestants import SINGLE_STACK, Network, labels_for, multiply_adds, random_images
 from tables import Table, comparison, floor_share, images, megabytes

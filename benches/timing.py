@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
-from pixelrs import _native
 from torch.nn import functional
+
+from pixelrs import _native
 
 Work = Callable[[], object]
 Name = TypeVar("Name")

@@ -4,12 +4,13 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 import gan
 import memory
 import pixelrs
 import sampling
 import scoring
-import torch
 import training
 from contestants import GATED, SINGLE_STACK
 from tables import Table
