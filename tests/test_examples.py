@@ -1,0 +1,33 @@
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
+PRINTED = {
+    "autoencoder": r"(bottleneck 100?: test bits/dim [\d.]+ with the right codes, [\d.]+ with shuffled codes\n){2}",
+    "conditional_digits": r"test bits/dim: \d\S+\naccuracy of the likeliest class: [01]\.\d",
+    "token_prior": r"bits per token: \d",
+    "unusual_images": r"AUROC of the likelihood: [01]\.\d+\nAUROC of the likelihood ratio: [01]\.\d+",
+}
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+def test_an_example_runs_and_draws(example, tmp_path, capsys):
+    out = tmp_path / "picture.png"
+    arguments = ["shapes", "--size", "8", "--minutes", "0.0005", "--out", str(out)]
+    if example.stem == "unusual_images":
+        np.save(tmp_path / "plain.npy", np.zeros((4, 8, 8), np.uint8))
+        arguments += ["--unusual", str(tmp_path / "plain.npy")]
+    runpy.run_path(str(example))["main"](arguments)
+    assert re.search(PRINTED.get(example.stem, "picture.png: "), capsys.readouterr().out)
+    with Image.open(out) as picture:
+        assert len(np.unique(picture)) > 3
+
+
+def test_auroc_counts_ordered_pairs_and_halves_ties():
+    auroc = runpy.run_path(str(EXAMPLES[0].with_name("unusual_images.py")))["auroc"]
+    assert auroc(np.array([3.0, 2.0]), np.array([1.0, 2.0])) == 3.5 / 4
