@@ -7,8 +7,9 @@ uses its code pays more bits for an image when it is given another image's code.
 import argparse
 
 import numpy as np
-import pixelrs
 from numpy.typing import ArrayLike
+
+import pixelrs
 
 BOTTLENECKS, ROWS, DRAWS = (10, 100), 8, 4
 

@@ -7,6 +7,7 @@ come later are kept but have no influence, so it continues an image downwards an
 import argparse
 
 import numpy as np
+
 import pixelrs
 
 ROWS, COMPLETIONS = 8, 6

@@ -7,6 +7,7 @@ The field follows from the architecture, so a moment's training is enough.
 import argparse
 
 import numpy as np
+
 import pixelrs
 
 

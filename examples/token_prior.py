@@ -2,8 +2,9 @@
 
 import argparse
 
-import pixelrs
 import torch
+
+import pixelrs
 
 TOKENS, PATCH = 512, 4
 

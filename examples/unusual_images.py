@@ -7,8 +7,9 @@ by noise, learns that too, but less of the content, so the ratio of the two like
 import argparse
 
 import numpy as np
-import pixelrs
 from numpy.typing import NDArray
+
+import pixelrs
 
 NOISE = 0.3  # the share of values that the background model sees replaced
 

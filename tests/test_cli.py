@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import pixelrs
 import pytest
 from click.testing import CliRunner
 from PIL import Image
+
+import pixelrs
 from pixelrs import cli, loading
 from test_runs_resume import default_interrupt, weights  # noqa: F401
 

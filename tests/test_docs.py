@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 
 import numpy as np
-import pixelrs
 import pytest
+
+import pixelrs
 from pixelrs._training import Run
 from pixelrs.data import read
 

@@ -9,8 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import pixelrs
 import pytest
+
+import pixelrs
 from pixelrs._training import loop, reports, validation
 from test_runs_resume import default_interrupt, watch_steps, weights  # noqa: F401
 

@@ -10,10 +10,11 @@ import shutil
 import signal
 
 import numpy as np
-import pixelrs
 import pytest
 import torch
 from PIL import Image
+
+import pixelrs
 from pixelrs._training import loop, reports
 
 TINY = {"channels": 12, "layers": 2, "dropout": 0.1, "flip": True}
