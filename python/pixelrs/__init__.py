@@ -5,6 +5,7 @@ from .autoencoder import Autoencoder, train_autoencoder
 from .data import Data, read_data
 from .images import Images
 from .loading import load, sample_stackgan
+from .official import load_official
 from .pixelcnn import PixelCNN
 from .pixelcnn_training import train_pixelcnn
 from .stackgan import StackGAN
@@ -21,6 +22,7 @@ __all__ = [
     "StackGAN",
     "TextEncoder",
     "load",
+    "load_official",
     "read_data",
     "sample_stackgan",
     "train_autoencoder",
