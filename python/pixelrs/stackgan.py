@@ -1,16 +1,24 @@
 """A trained StackGAN or StackGAN++."""
 
-import numpy as np
+from collections.abc import Iterator
+from typing import Any
 
-from . import _pretrained
+import numpy as np
+import torch
+
+from . import _pretrained, metrics
 from ._arguments import precision_on, seed_or_random, whole
 from ._conditions import as_floats, as_texts
 from ._extension import native
 from ._model import Model
 from ._progress import reporting
+from .data import Data, Source, read_data
+from .data.annotations import as_embeddings
 from .data.record import Array
 from .images import Images
-from .text import TextEncoder
+from .text import TextEncoder, captioned
+
+_EVALUATION_BATCH = 32
 
 
 def are_embeddings(captions: object) -> bool:
@@ -31,7 +39,7 @@ class StackGAN(Model):
         self._native = native.StackGan(checkpoint, cuda)
         super().__init__(checkpoint, cuda)
         encoder = self._native.text_encoder()
-        self.text_encoder = encoder and TextEncoder(encoder, cuda)
+        self.text_encoder = None if encoder is None else TextEncoder(encoder, cuda)
 
     def sample(
         self,
@@ -60,6 +68,83 @@ class StackGAN(Model):
             raise ValueError("interpolate takes one caption for each end, and a model that was trained with captions")
         line = np.linspace(ends[0][0], ends[1][0], whole("steps", steps, 2, 2**20), dtype=np.float32)
         return Images(self._draw(line, 1, seed, True, -1, "auto", True), columns=steps)
+
+    def evaluate(
+        self,
+        data: Source,
+        captions: object = None,
+        *,
+        extractor: str | torch.nn.Module = metrics.DEFAULT_EXTRACTOR,
+        n: int = 10_000,
+        seed: int = 0,
+        progress: bool = True,
+    ) -> dict[str, Any]:
+        """Draws one image for a caption of each real image in `data`'s test split, and compares the two sets.
+
+        Needs the `metrics` extra. Figures are comparable only at the same extractor and sample count.
+
+        >>> model.evaluate("shapes")["frechet_distance"]
+
+        Args:
+            captions: As in `train_stackgan`. By default, those that come with `data`.
+            extractor: A timm model's name, "inception" for the standard weights, or a module that maps floats
+                `[N,3,H,W]` in [0, 1] to features `[N,F]` or to a pair of features and class logits.
+            n: The most real images to use. A larger set is sampled at random.
+
+        Returns:
+            `extractor`, `samples` (in each set), `frechet_distance` (named `fid` with "inception" only),
+            `kernel_distance`, and `inception_score` if the extractor gives logits. With two different captions or
+            more, `r_precision` is how often a generated image retrieves its caption, beside `r_precision_real` for
+            held-out real images and `r_precision_chance`.
+        """
+        n, rng = whole("n", n, metrics.LEAST_IMAGES), np.random.default_rng(seed_or_random(seed))
+        network = metrics.open_extractor(extractor, self.device)
+        real = read_data(data, size=self.config["size"], channels=3, split="test", progress=progress)
+        if len(real.images) < metrics.LEAST_IMAGES or real.images.dtype != np.uint8:
+            raise ValueError(
+                f"evaluate needs at least {metrics.LEAST_IMAGES} 8-bit images, "
+                f"not {len(real.images)} of type {real.images.dtype}"
+            )
+        rows = np.sort(rng.permutation(len(real.images))[:n])
+        embeddings = self._embed_one_each(real, captions, rows, rng, progress)
+
+        def batches(description: str) -> Iterator[slice]:
+            with reporting(description, progress) as report:
+                for start in range(0, len(rows), _EVALUATION_BATCH):
+                    report(start / len(rows))
+                    yield slice(start, start + _EVALUATION_BATCH)
+
+        def draw(part: slice) -> Array:
+            given, each = (None, len(rows[part])) if embeddings is None else (embeddings[part], 1)
+            return self._draw(given, each, int(rng.integers(2**63)), False, -1, "auto", False)
+
+        generated, logits = network(map(draw, batches("generated images")))
+        features, _ = network(real.images[rows[part]] for part in batches("real images"))
+        scores = metrics.image_scores(features, generated, logits, network.is_standard)
+        if embeddings is not None:
+            scores |= metrics.retrieval_scores(features, generated, embeddings)
+        return {"extractor": network.name, "samples": len(rows), **scores}
+
+    def _embed_one_each(
+        self, data: Data, captions: object, rows: Array, rng: np.random.Generator, progress: bool
+    ) -> Array | None:
+        """A random caption of each of `rows`. One with no known word counts against the model, and is no error."""
+        kind = self.config["text"]["kind"]
+        if kind == "none":
+            return self._embed(captions, progress)
+        if kind == "embeddings" or are_embeddings(captions):
+            if captions is not None and not are_embeddings(captions):
+                return self._embed(captions, progress)  # refuses text
+            given = data.embeddings if captions is None else as_embeddings(captions, len(data.images))
+            if given is None:
+                raise ValueError("this model has no text encoder and the data no embeddings: pass them as captions")
+            return given[rows, rng.integers(given.shape[1], size=len(rows))]
+        owned = captioned(data, captions).captions or []
+        # Embedded once each, so that equal captions have equal embeddings to the last bit.
+        texts, places = np.unique([owned[row][rng.integers(len(owned[row]))] for row in rows], return_inverse=True)
+        if self.text_encoder:
+            return self.text_encoder._embed(texts.tolist(), False, "fp32", progress)[places]
+        return _pretrained.embed(self.config["text"]["name"], texts.tolist(), self.device, progress)[places]
 
     def _embed(self, caption: object, progress: bool) -> Array | None:
         source = self.config["text"]
