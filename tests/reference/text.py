@@ -1,0 +1,42 @@
+"""The four text encoders in plain PyTorch: one caption at a time, so with no padding and no masks."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.by_word, widths = config["arch"].startswith("word"), config["widths"]
+        self.symbols = list(config["vocabulary"]["words" if self.by_word else "characters"])
+        kernels, self.pools = ((3, 2, 2), (1, 3, 1)) if self.by_word else ((4, 4, 4), (3, 3, 1))
+        self.tokens = nn.Embedding(2 + len(self.symbols), widths[0])  # after padding and the unknown word
+        self.convs = nn.ModuleList(map(nn.Conv1d, widths, widths[1:], kernels))
+        layers = config["recurrent_layers"]
+        self.gru = nn.GRU(widths[3], widths[3], layers) if layers else None
+        self.projection = nn.Linear(widths[3], config["size"])
+
+    def forward(self, caption):
+        """A unit vector, for lower-case words between single spaces."""
+        if self.by_word:
+            tokens = [2 + self.symbols.index(word) if word in self.symbols else 1 for word in caption.split()]
+        else:
+            tokens = [2 + self.symbols.index(character) for character in caption if character in self.symbols]
+        x = self.tokens(torch.tensor(tokens)).T
+        for conv, pool in zip(self.convs, self.pools, strict=True):
+            (kernel,) = conv.kernel_size
+            x = conv(functional.pad(x, ((kernel - 1) // 2, kernel // 2))).relu()
+            x = functional.max_pool1d(x, pool, ceil_mode=True)
+        steps = functional.layer_norm(x.T, x.shape[:1])
+        if self.gru:
+            steps, _ = self.gru(steps)
+        return functional.normalize(self.projection(steps.mean(0)), dim=0)
+
+    def native_arrays(self):
+        """The weights by their names and layouts in a checkpoint."""
+        tensors = self.state_dict()
+        tensors["tokens"] = tensors.pop("tokens.weight")
+        tensors["projection.weight"] = tensors["projection.weight"].T
+        tensors |= {f"convs.{k}.weight": conv.weight.permute(2, 1, 0) for k, conv in enumerate(self.convs)}
+        return {name: tensor.detach().float().contiguous().numpy() for name, tensor in tensors.items()}

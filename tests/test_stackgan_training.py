@@ -1,0 +1,211 @@
+"""`train_stackgan`, from users' data to a model that obeys its captions."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import pixelrs
+from pixelrs import _native, stackgan_training
+from reference import stackgan as reference
+
+RED, BLUE = "빨간", "파란"
+
+
+def train(*arguments, **options):
+    return pixelrs.train_stackgan(*arguments, **{"size": 64, "steps": 2, "device": "cpu", "progress": False} | options)
+
+
+def arrays(checkpoint):
+    return {name: np.array(each) for name, each in checkpoint.arrays().items()}
+
+
+def redness(images):
+    means = np.asarray(images).mean(axis=(1, 2))
+    return means[:, 0] - means[:, 2]
+
+
+@pytest.fixture(scope="module")
+def squares():
+    """32 squares, red and blue in turn, and their Korean captions."""
+    images = np.full((32, 64, 64, 3), 20, np.uint8)
+    for index, (top, left) in enumerate(np.random.default_rng(0).integers(0, 24, (32, 2))):
+        images[index, top : top + 40, left : left + 40, index % 2 * 2] = 230
+    return images, [f"{colour} {noun}" for noun in ("네모", "상자 그림") for colour in (RED, BLUE)] * 8
+
+
+@pytest.fixture(scope="module")
+def model(squares, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pictures")
+    for index, (image, caption) in enumerate(zip(*squares, strict=True)):
+        Image.fromarray(image).save(folder / f"{index}.png")
+        (folder / f"{index}.txt").write_text(caption, "utf-8")
+    return train(folder, steps=250, batch_size=8)
+
+
+def test_32_images_with_korean_text_files_train_and_the_captions_steer(model):
+    red, blue = (redness(model.sample(f"{colour} 네모", n=8, seed=0)) for colour in (RED, BLUE))
+    assert red.min() > 20 and blue.max() < -20
+
+
+def test_interpolation_passes_from_one_caption_to_the_other(model):
+    line = redness(model.interpolate(f"{RED} 네모", f"{BLUE} 네모", steps=3, seed=0))
+    assert line[0] > max(0, line[1]) and line[2] < min(0, line[1])
+
+
+def test_one_file_draws_an_unseen_sentence_in_a_fresh_process(model, tmp_path):
+    caption = f"{RED} 그림"
+    model.save(tmp_path / "model.safetensors")
+    script = f"""
+import numpy, pixelrs
+model = pixelrs.load("model.safetensors", device="cpu")
+numpy.save("drawn.npy", pixelrs.sample_stackgan({caption!a}, model=model, n=2, seed=7))
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "drawn.npy"), model.sample(caption, n=2, seed=7))
+
+
+def test_a_caption_with_no_known_word_is_an_error_that_lists_known_ones(model):
+    with pytest.raises(ValueError, match=f"knows no word of .*a red square.*{RED}"):
+        model.sample([f"{RED} 네모", "a red square"])
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+def test_a_batch_of_one_trains(squares, recipe):
+    config = reference.tiny_config("v1", 64, recipe=recipe, embedding=3)
+    small = reference.native_model(config, reference.random_generator(config))
+    model = train(squares[0][:3], np.eye(3), arch="v1", recipe=recipe, start=small, batch_size=1)
+    assert np.isfinite(model.history[-1]["generator_loss"])
+    assert model.sample(np.eye(3)).shape == (3, 64, 64, 3)
+
+
+def test_an_epoch_that_leaves_one_image_over_trains(squares):
+    assert train(squares[0][:5], batch_size=4, steps=None, epochs=1).history[-1]["step"] == 2
+
+
+def test_precomputed_embeddings_train_without_augmentation(squares):
+    embeddings = np.random.default_rng(0).normal(5.0, 1.0, (32, 3, 9))
+    model = train(squares[0], embeddings, augment=False, validation=0.25)
+    assert model.config["text"] == {"kind": "embeddings", "size": 9} and model.text_encoder is None
+    assert not model.config["augment"] and "kl" not in model.history[-1]
+    assert "validation_generator_loss" in model.history[-1]
+    np.testing.assert_allclose(arrays(model._checkpoint)["standard.centre"], 5.0, atol=0.5)
+
+
+def test_captions_can_be_left_out(squares):
+    model = train(pixelrs.Data(squares[0], captions=[[text] for text in squares[1]]), False, size=128)
+    assert model.config["text"] == {"kind": "none"}
+    assert [model.sample(n=3, stage=stage).shape for stage in (0, 1)] == [(3, 64, 64, 3), (3, 128, 128, 3)]
+
+
+def test_one_call_trains_both_stages_and_stage_one_stays_frozen_whole(squares, tmp_path):
+    model = train(*squares, arch="v1", size=128, text_encoder="word-cnn", steps=6, batch_size=4, out=tmp_path)
+    sketcher = pixelrs.load(tmp_path / "stage-1", device="cpu")
+    before, after = arrays(sketcher._checkpoint), arrays(model._checkpoint)
+    assert any(name.endswith("running_mean") for name in before) and model.text_encoder.config["arch"] == "word-cnn"
+    for name, array in before.items():
+        np.testing.assert_array_equal(after[name], array, name)
+    np.testing.assert_array_equal(model.sample(RED, seed=0, stage=0), sketcher.sample(RED, seed=0))
+    assert model.sample(RED).shape == (1, 128, 128, 3)
+    steps = [pixelrs.load(tmp_path / part).history[-1]["step"] for part in ("text-encoder", "stage-1", "")]
+    assert sum(steps) == pytest.approx(6, abs=1)  # each share is rounded
+
+
+def test_saving_does_not_change_training_and_resuming_restores_the_optimisers(squares, tmp_path):
+    def new_trainer():
+        run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": 4, "lr": 0.01, "budget": None}
+        options = {"arch": "v2", "recipe": "fast", "size": 64, "augment": True, "colour_consistency": None}
+        text, embeddings = {"kind": "embeddings", "size": 32}, np.eye(32, dtype=np.float32)
+        return _native.Trainer.stackgan(
+            json.dumps(run), json.dumps(options), squares[0], json.dumps(text), embeddings, [1] * 32, None, None
+        )
+
+    def final_state(trainer, steps):
+        for _ in range(steps):
+            trainer.step(0.0)
+        trainer.save_state(tmp_path / "state", "{}")
+        return _native.Checkpoint.load(tmp_path / "state")
+
+    saving, resumed = new_trainer(), new_trainer()
+    resumed.resume(final_state(saving, 3))
+    saving.snapshot().save(tmp_path / "model", "[]")
+    expected = arrays(final_state(new_trainer(), 5))
+    for trainer in (saving, resumed):
+        np.testing.assert_equal(arrays(final_state(trainer, 2)), expected)
+
+
+class Spoilt:
+    """A trainer whose tensor `name` is filled with `value` after 57 of 70 steps, just past a review."""
+
+    def __init__(self, trainer, name, value, folder):
+        self.trainer, self.name, self.value, self.file = trainer, name, value, folder / "spoilt"
+
+    def __getattr__(self, name):
+        return getattr(self.trainer, name)
+
+    def step(self, spent):
+        if spent < 57 / 70:
+            self.trainer.step(spent)
+        elif not self.file.exists():
+            self.trainer.save_state(self.file, "{}")
+            state = _native.Checkpoint.load(self.file)
+            spoilt = arrays(state)
+            spoilt[self.name][:] = self.value
+            self.trainer.resume(_native.Checkpoint(*state.describe()[:2], spoilt))
+
+
+def fine_tune_and_spoil(model, squares, name, value, folder, monkeypatch):
+    def fit(task, *arguments, real_fit=stackgan_training.fit):
+        return real_fit(dataclasses.replace(task, trainer=Spoilt(task.trainer, name, value, folder)), *arguments)
+
+    monkeypatch.setattr(stackgan_training, "fit", fit)
+    return train(*squares, start=model, steps=70, batch_size=4, lr=1e-5, out=folder / "run")
+
+
+def assert_draws_like(kept, model):
+    found, expected = (np.asarray(each.sample([RED, BLUE], n=4, seed=0), float) for each in (kept, model))
+    assert np.abs(found - expected).mean() < 0.5 * expected.std()
+
+
+def test_collapse_is_reported_and_the_last_good_model_survives(model, squares, tmp_path, monkeypatch):
+    with pytest.warns(RuntimeWarning, match="collapsed.*last good model") as reports:
+        kept = fine_tune_and_spoil(model, squares, "optimiser0.average", 0.0, tmp_path, monkeypatch)
+    assert "step 70" not in str(reports[0].message), "it is reported before the run ends"
+    assert_draws_like(kept, model)
+    assert_draws_like(pixelrs.load(tmp_path / "run", device="cpu"), model)
+
+
+def test_divergence_is_reported_and_the_last_good_model_survives(model, squares, tmp_path, monkeypatch):
+    with pytest.raises(FloatingPointError, match=r"diverged.*last good model"):
+        fine_tune_and_spoil(model, squares, "network0.stages.0.image.weight", np.nan, tmp_path, monkeypatch)
+    assert_draws_like(pixelrs.load(tmp_path / "run", device="cpu"), model)
+
+
+def test_a_rate_that_diverges_at_once_is_reported(squares):
+    with pytest.raises(FloatingPointError, match=r"diverged.*lower lr"):
+        train(squares[0], lr=1e38, steps=20)
+
+
+@pytest.mark.parametrize(
+    ("captions", "options", "message"),
+    [
+        (None, {"size": 100}, "size must be 64, 128 or 256"),
+        (None, {"arch": "v3"}, "arch must be one of"),
+        (None, {"recipe": "slow"}, "recipe must be one of"),
+        (None, {"arch": "v1"}, "needs captions"),
+        (None, {"text_encoder": "word-cnn"}, "no captions"),
+        (None, {"colour_consistency": -1}, "colour_consistency"),
+        (["a"] * 4, {"text_encoder": "bert"}, "text_encoder must be one of"),
+        (["a"] * 3, {}, "3.*4|4.*3"),
+        (np.ones((3, 5)), {}, "3.*4|4.*3"),
+        (np.full((4, 5), np.nan), {}, "NaN|finite"),
+    ],
+)
+def test_bad_input_is_named_and_leaves_no_run_folder(squares, captions, options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        train(squares[0][:4], captions, out=tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
