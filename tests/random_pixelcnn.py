@@ -5,6 +5,7 @@ import json
 import math
 
 import numpy as np
+
 import pixelrs
 from pixelrs import _native
 from reference import pixelcnn as reference

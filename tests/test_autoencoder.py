@@ -4,8 +4,9 @@ import json
 import math
 
 import numpy as np
-import pixelrs
 import pytest
+
+import pixelrs
 from pixelrs import _native
 from random_pixelcnn import QUIET, SIZES, arrays_of, assert_same_gradients, randomised, run_options
 from reference import pixelcnn as reference

@@ -5,13 +5,14 @@ import subprocess
 import sys
 
 import numpy as np
-import pixelrs
 import pytest
 import safetensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from random_pixelcnn import CAPTIONS, arrays_of, random_images, random_pixelcnn
 from safetensors.numpy import load_file, save_file
+
+import pixelrs
+from random_pixelcnn import CAPTIONS, arrays_of, random_images, random_pixelcnn
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from PIL import Image
+
 from pixelrs.data import Data, as_captions, as_images, as_labels, downloads, read_data
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 8, 3), dtype=np.uint8)

@@ -18,6 +18,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+
 from pixelrs.data import decode, read_data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+
 from pixelrs import Images
 from random_pixelcnn import random_pixelcnn
 

@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+
 from random_pixelcnn import (
     ARCHS,
     CONDITIONS,

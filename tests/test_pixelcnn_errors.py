@@ -3,8 +3,9 @@
 import functools
 
 import numpy as np
-import pixelrs
 import pytest
+
+import pixelrs
 from random_pixelcnn import QUIET, random_pixelcnn
 
 IMAGES = np.zeros((4, 5, 7, 3), np.uint8)

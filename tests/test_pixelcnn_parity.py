@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
 from random_pixelcnn import (
     ARCHS,
     CONDITIONS,

@@ -6,11 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pixelrs
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import pixelrs
 from pixelrs import _native
 from random_pixelcnn import (
     ARCHS,

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
-import pixelrs
 import pytest
 import torch
+
+import pixelrs
 from random_pixelcnn import (
     ARCHS,
     HEADS,

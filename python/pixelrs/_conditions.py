@@ -26,7 +26,7 @@ def as_floats(values: object, what: str) -> Array:
 
 def as_texts(captions: object) -> list[str]:
     """One caption, or a list of them."""
-    texts = list(captions) if isinstance(captions, list | tuple | np.ndarray) else [captions]
+    texts: list[Any] = list(captions) if isinstance(captions, list | tuple | np.ndarray) else [captions]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError(f"a caption must be a string, and several a list of strings, not {captions!r:.80}")
     if not texts or not all(text.strip() for text in texts):
@@ -107,7 +107,7 @@ def _class_indices(condition: Any, classes: list[Any]) -> Array:
     """A number and its digits name the same class. Where no name is a number, classes also answer to their place."""
     array = _as_array(condition)
     labels = as_labels(array[None], 1) if array.ndim == 0 else as_labels(condition, len(array))
-    places = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
+    places: dict[Any, int] = {key: place for place, label in enumerate(classes) for key in (label, str(label))}
     if isinstance(classes[0], str) and labels.dtype.kind == "i":
         numbered = {int(label): place for place, label in enumerate(classes) if label.isdecimal()}
         places = numbered or {place: place for place in range(len(classes))}

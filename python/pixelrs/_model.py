@@ -65,9 +65,9 @@ class Model:
     def _arrays(self) -> dict[str, Array]:
         return {name: np.asarray(tensor) for name, tensor in self._checkpoint.arrays().items()}
 
-    def _reconfigured(self, config: dict[str, Any]) -> Self:
-        """The same weights under another configuration."""
-        return _rebuild(type(self), config, self._arrays(), self.history, self.device)
+    def _rebuilt(self, config: dict[str, Any], cuda: int | None = None) -> Self:
+        """The same weights and history, under another configuration or on another device."""
+        return _rebuild(type(self), config, self._arrays(), self.history, "cpu" if cuda is None else f"cuda:{cuda}")
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{key}={self.config[key]!r}" for key in ("arch", "decoder") if key in self.config)
@@ -81,3 +81,7 @@ def _rebuild(kind: type[M], config: dict[str, Any], arrays: dict[str, Array], hi
     model = kind(native.Checkpoint(kind.KIND, to_json(config), arrays), cuda_index(device))
     model.history = history
     return model
+
+
+def checkpoint_of(model: object) -> native.Checkpoint | None:
+    return model._checkpoint if isinstance(model, Model) else None

@@ -7,7 +7,7 @@ import numpy as np
 from ._arguments import Device, choice, seed_or_random, to_json, whole
 from ._conditions import as_floats
 from ._extension import native
-from ._model import Metrics, Model
+from ._model import Metrics, Model, checkpoint_of
 from ._progress import reporting
 from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source
@@ -30,7 +30,7 @@ class Autoencoder(Model):
         self._native = native.Autoencoder(checkpoint, cuda)
         super().__init__(checkpoint, cuda)
         decoder = self._native.decoder()
-        self.decoder = decoder and PixelCNN(decoder, cuda)
+        self.decoder = None if decoder is None else PixelCNN(decoder, cuda)
 
     def encode(self, images: Source, *, progress: bool = True) -> Array:
         """Codes `[N,latent]`."""
@@ -103,7 +103,7 @@ def train_autoencoder(
     options |= {"spatial": bool(spatial), "flip": bool(flip)}
     latent, decoder = whole("latent", latent, 1, 65_536), choice("decoder", decoder, ("pixelcnn", "mse"))
     if start := Autoencoder._as_start(start):
-        start = start._reconfigured(
+        start = start._rebuilt(
             start.config | {"pixelcnn": to_fine_tune(start.config["pixelcnn"], options | {"spatial": False})}
         )
         levels = start.config["pixelcnn"]["levels"]
@@ -113,7 +113,7 @@ def train_autoencoder(
 
     (training, _), held = hold_out((read(data, "train"), None), validation, read)
     trainer = native.Trainer.autoencoder(
-        run.for_rust(), to_json(options), training.images, decoder, latent, start and start._checkpoint
+        run.for_rust(), to_json(options), training.images, decoder, latent, checkpoint_of(start)
     )
     first = Autoencoder(trainer.snapshot(), run.cuda)
     if held:
@@ -128,4 +128,4 @@ def train_autoencoder(
     task = Task("auto-encoder", trainer, Autoencoder, preview, validate, "bits_per_dim" if first.decoder else "mse")
     call = {"model": Autoencoder.KIND, "latent": latent, "decoder": decoder, **options, **run.identity()}
     with RunFolder(out, call, {"data": training, "validation": held, "start": start}) as folder:
-        return fit(task, run, folder.path())
+        return fit(task, run, folder.path)

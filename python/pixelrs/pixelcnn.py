@@ -79,7 +79,7 @@ class PixelCNN(Model):
 
         >>> model.sample(12, condition=7, seed=0).save("sevens.png")
         """
-        if isinstance(n, str) or np.ndim(n) > 0:
+        if hasattr(n, "__len__") and getattr(n, "ndim", 1) > 0:
             raise TypeError("n is the number of images: pass labels, vectors or captions as condition=")
         count = None if n is None else whole("n", n, 1, 2**32)
         if condition is None and self.classes:
@@ -109,15 +109,7 @@ class PixelCNN(Model):
         `known` is `[H,W]` for all images, `[N,H,W]`, or `[N or 1,H,W,C]` to keep single channels.
         """
         array, given = self._read(images, condition)
-        mask, (height, width, colours) = to_numpy(known), self.shape
-        if mask.dtype != np.bool_:
-            raise TypeError(f"known must be a boolean mask, not of type {mask.dtype}: use known=mask > 0")
-        shapes = [(count, height, width, channels) for count in (len(array), 1) for channels in (1, colours)]
-        spelled = {shape[1:]: shape for shape in shapes[2:]} | {(height, width): shapes[2]}
-        spelled |= {shape: shape for shape in shapes} | {shape[:3]: shape for shape in shapes[::2]}
-        if mask.shape not in spelled:
-            raise ValueError(f"known must have shape {(height, width)} or {shapes[0][:3]}, not {mask.shape}")
-        mask = np.ascontiguousarray(mask.reshape(spelled[mask.shape]))
+        mask = _full_mask(to_numpy(known), array.shape)
         return self._draw(len(array), given, (array, mask), temperature, top_k, seed, progress)
 
     def log_prob(
@@ -186,3 +178,20 @@ class PixelCNN(Model):
         with reporting("sampling", progress) as report:
             drawn = self._native.sample(count, given, known, drawing, seed_or_random(seed), report)
         return Images(np.asarray(drawn), self.config["levels"])
+
+
+def _full_mask(mask: Array, shape: tuple[int, ...]) -> Array:
+    """With four axes, each of the images' size or, for images and channels, of size 1."""
+    if mask.dtype != np.bool_:
+        raise TypeError(f"known must be a boolean mask, not of type {mask.dtype}: use known=mask > 0")
+    count, height, width, colours = shape
+    # `[N,H,W]` comes before `[H,W,C]`, for the sizes at which they look alike.
+    for view in (mask[None, ..., None], mask[..., None], mask[None], mask):
+        if (
+            view.ndim == 4
+            and view.shape[1:3] == (height, width)
+            and len(view) in (1, count)
+            and view.shape[3] in (1, colours)
+        ):
+            return np.ascontiguousarray(view)
+    raise ValueError(f"known must have shape {(height, width)} or {(count, height, width)}, not {mask.shape}")

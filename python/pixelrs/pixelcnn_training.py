@@ -10,6 +10,7 @@ import numpy as np
 from . import _conditions, text
 from ._arguments import Device, choice, number, to_json, whole
 from ._extension import native
+from ._model import Metrics, checkpoint_of
 from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source
 from .images import Images
@@ -109,71 +110,54 @@ def train_pixelcnn(
     )
     options |= {"spatial": bool(spatial), "flip": bool(flip)}
     if start := PixelCNN._as_start(start):
-        start = start._reconfigured(to_fine_tune(start.config, options))
+        start = start._rebuilt(to_fine_tune(start.config, options))
         levels = start.config["levels"]
 
     def read(source: Source, split: str = "val") -> Data:
         return read_at(levels, source, size=size, split=split, progress=progress)
 
-    whole_set, encoder = read(data, "train"), condition if isinstance(condition, TextEncoder) else None
+    whole_set = read(data, "train")
     kind, values = _condition_of(whole_set, condition, start)
     (training, values), held = hold_out((whole_set, values), validation, read)
-    inputs = {"data": training, "condition": values if encoder is None else encoder, "validation": held, "start": start}
+    encoder = condition if isinstance(condition, TextEncoder) else None
+    inputs = {"data": training, "condition": encoder or values, "validation": held, "start": start}
     call = {"model": PixelCNN.KIND, "conditioned_on": kind["kind"], **options, **run.identity()}
 
-    def build(kind: dict[str, Any], run: Run, encoder: TextEncoder | None) -> native.Trainer:
+    def build(kind: dict[str, Any], values: object) -> native.Trainer:
         captions, counts = text.flattened(training)
         given = captions if kind["kind"] == "caption" else _conditions.convert(values, kind, training.images.shape[1:3])
-        checkpoints = (model and model._checkpoint for model in (encoder, start))
-        return native.Trainer.pixelcnn(
-            run.for_rust(), to_json(options), training.images, to_json(kind), given, counts, *checkpoints
-        )
+        network = run.for_rust(), to_json(options), training.images, to_json(kind)
+        return native.Trainer.pixelcnn(*network, given, counts, checkpoint_of(encoder), checkpoint_of(start))
 
     def preview(model: PixelCNN) -> Images:
-        if model.classes:
-            some = model.classes[:10]
-            return Images(
-                np.asarray(model.sample(4 * len(some), some * 4, seed=0, progress=False)),
-                model.config["levels"],
-                len(some),
-            )
-        first: Any = _conditions.that_came_with(training, kind) if values is None else values
-        return model.sample(
-            16 if first is None else None, None if first is None else first[:16], seed=0, progress=False
-        )
+        if classes := model.classes[:10]:
+            return Images(model.sample(None, classes * 4, seed=0, progress=False), levels, len(classes))
+        given: Any = _conditions.that_came_with(training, kind) if values is None else values
+        count = min(16, len(training.images))
+        return model.sample(count, None if given is None else given[:count], seed=0, progress=False)
 
-    def validate(model: PixelCNN) -> dict[str, float]:
-        assert held is not None
-        return {"bits_per_dim": model.bits_per_dim(*held, progress=False)}
+    def validate(model: PixelCNN) -> Metrics:
+        return {"bits_per_dim": model.bits_per_dim(*held, progress=False)} if held else {}
 
     with RunFolder(out, call, inputs) as folder:
         if kind["kind"] == "caption" and start is None:
             if encoder is None:
                 # Bad options should fail now, and not after the encoder has trained.
-                native.Trainer.pixelcnn(
-                    run.for_rust(),
-                    to_json(options | {"spatial": False}),
-                    training.images,
-                    '{"kind":"none"}',
-                    None,
-                    [],
-                    None,
-                    None,
-                )
-                stretched = (
-                    dataclasses.replace(training, images=(training.images * (255 / (levels - 1))).astype(np.uint8))
-                    if levels != 256
-                    else training
-                )
-                encoder, run = (
-                    text.train_first("char-cnn-rnn", "fast", stretched, run, folder),
-                    run.share(1 - text.BUDGET_SHARE),
-                )
+                build({"kind": "vector", "size": 1}, np.zeros((len(training.images), 1)))
+                encoder = text.train_first("char-cnn-rnn", "fast", _in_bytes(training, levels), run, folder)
+                run = run.share(1 - text.BUDGET_SHARE)
             kind = {"kind": "caption", "encoder": encoder.config}
-        task = Task(PixelCNN.KIND, build(kind, run, encoder), PixelCNN, preview, held and validate, "bits_per_dim")
+        trainer = build(kind, values)
         if held:
-            _check_validation(PixelCNN(task.trainer.snapshot(), run.cuda), *held)
-        return fit(task, run, folder.path())
+            _check_validation(PixelCNN(trainer.snapshot(), run.cuda), *held)
+        task = Task(PixelCNN.KIND, trainer, PixelCNN, preview, validate if held else None, "bits_per_dim")
+        return fit(task, run, folder.path)
+
+
+def _in_bytes(data: Data, levels: int) -> Data:
+    """The same pictures over 0 to 255."""
+    as_byte = np.linspace(0, 255, levels).astype(np.uint8)
+    return data if levels == 256 else dataclasses.replace(data, images=as_byte[data.images])
 
 
 def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tuple[dict[str, Any], object]:
@@ -181,9 +165,8 @@ def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tupl
     fixed = start.config["condition"] if start else None
     if condition is False or (fixed and fixed["kind"] == "none" and condition is None):
         return fixed or {"kind": "none"}, None
-    wants_captions = (
-        fixed["kind"] == "caption" if fixed else condition is None and data.labels is None and data.captions
-    )
+    has_only_captions = condition is None and data.labels is None and data.captions
+    wants_captions = fixed["kind"] == "caption" if fixed else has_only_captions
     if wants_captions or isinstance(condition, TextEncoder):
         text.captioned(data, None)
         return fixed or {"kind": "caption"}, None

@@ -11,6 +11,7 @@ import numpy as np
 from . import _pretrained, text
 from ._arguments import Device, choice, number, to_json, whole
 from ._extension import native
+from ._model import checkpoint_of
 from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source, as_images, read_data
 from .data.annotations import as_embeddings
@@ -169,7 +170,7 @@ def _fit(
 ) -> StackGAN:
     """`sets` and `embedded` are the training data, then any validation data."""
     embeddings = embedded[0][0]
-    encoder = source._checkpoint if isinstance(source, TextEncoder) else None
+    checkpoints = checkpoint_of(source), checkpoint_of(start)
     if isinstance(source, TextEncoder):
         stored: dict[str, Any] = {"kind": "encoder", "encoder": source.config}
     elif embeddings is None:
@@ -178,9 +179,7 @@ def _fit(
         stored = {"kind": "embeddings"} if source == "embeddings" else {"kind": "pretrained", "name": source}
         stored["size"] = embeddings.shape[1]
     trainer, *judges = (
-        native.Trainer.stackgan(
-            run.for_rust(), to_json(options), data.images, to_json(stored), *texts, encoder, start and start._checkpoint
-        )
+        native.Trainer.stackgan(run.for_rust(), to_json(options), data.images, to_json(stored), *texts, *checkpoints)
         for data, texts in zip(sets, embedded, strict=True)
     )
     real_variety = _variety(_evenly(sets[0].images, 32))
@@ -198,11 +197,11 @@ def _fit(
         )
 
     validate = (lambda _: judges[0].assess(trainer)) if judges else None
-    return fit(Task(f"stackgan {options['size']} px", trainer, StackGAN, preview, validate, fault=fault), run, folder())
+    return fit(Task(f"stackgan {options['size']} px", trainer, StackGAN, preview, validate, fault=fault), run, folder)
 
 
 def _evenly(rows: Array, count: int) -> Array:
-    return rows[np.linspace(0, len(rows) - 1, count).astype(int)]
+    return np.take(rows, np.linspace(0, len(rows) - 1, count).astype(int), axis=0)
 
 
 def _variety(images: Array) -> float:

@@ -10,7 +10,7 @@ import numpy as np
 from ._arguments import Device, choice, to_json, whole
 from ._conditions import as_texts
 from ._extension import native
-from ._model import Model
+from ._model import Model, checkpoint_of
 from ._progress import reporting
 from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source, as_captions, read_data
@@ -112,7 +112,7 @@ def _fit(
     def trainer_on(data: Data, start: native.Checkpoint | None) -> native.Trainer:
         return native.Trainer.text_encoder(run.for_rust(), to_json(options), data.images, *flattened(data), start)
 
-    trainer = trainer_on(data, start and start._checkpoint)
+    trainer = trainer_on(data, checkpoint_of(start))
     judge = held and trainer_on(held, trainer.snapshot())
     validate = (lambda _: judge.assess(trainer)) if judge else None
-    return fit(Task("text encoder", trainer, TextEncoder, validate=validate, score="loss"), run, folder())
+    return fit(Task("text encoder", trainer, TextEncoder, validate=validate, score="loss"), run, folder)

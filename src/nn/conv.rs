@@ -9,7 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::norm::BatchNorm;
 use super::params::{Init, Role, Scope};
-use super::{Activation, Mode, activate, native};
+use super::{Activation, Mode, activate, dense_convolution, native};
 use crate::backend::simd::Target;
 use crate::error::Result;
 use crate::kernels::strided::{self, Direction, Packed, stride_of};
@@ -155,20 +155,16 @@ fn convolve(
     }
     let k = weight.size()[0];
     let (stride, border) = (stride_of(k as usize) as i64, i64::from(k > 1));
-    let (x, weight) = (x.permute([0, 3, 1, 2]), weight.to_kind(x.kind()).permute([3, 2, 0, 1]).contiguous());
-    let sum = match direction {
-        Direction::Direct => x.conv2d(&weight, None::<Tensor>, stride, border, 1, 1),
-        Direction::Adjoint => x.conv_transpose2d(&weight, None::<Tensor>, stride, border, 0, 1, 1),
-    };
+    let sum = dense_convolution(x, weight, [stride, border, 1], direction == Direction::Adjoint);
     let mut bias = bias.to_kind(x.kind());
     if bias.size()[1] == 3 {
         for axis in [1, 2] {
-            let size = sum.size()[axis as usize + 1];
+            let size = sum.size()[axis as usize];
             let at = Tensor::arange(size, (Kind::Int64, x.device()));
             bias = bias.index_select(axis, &(at.clamp_max(1) + at.eq(size - 1)));
         }
     }
-    activate(activation, &(sum.permute([0, 2, 3, 1]) + bias))
+    activate(activation, &(sum + bias))
 }
 
 #[cfg(test)]

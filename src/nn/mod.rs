@@ -11,7 +11,7 @@ mod testing;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::backend::simd::Target;
+use crate::backend::{shim, simd::Target};
 pub use crate::kernels::activation::Activation;
 use crate::kernels::activation::LEAK;
 use crate::random::{self, Stream};
@@ -56,7 +56,7 @@ pub fn activate(activation: Activation, sum: &Tensor) -> Tensor {
     match activation {
         Activation::Identity => sum.shallow_clone(),
         Activation::Relu => sum.relu(),
-        Activation::Leaky => crate::backend::shim::leaky_relu(sum, LEAK.into()),
+        Activation::Leaky => shim::leaky_relu(sum, LEAK.into()),
         Activation::Glu => sum.glu(-1),
         Activation::Gate => {
             let halves = sum.chunk(2, -1);
@@ -92,4 +92,26 @@ pub fn look_up(table: &Tensor, indices: &Tensor) -> Tensor {
 /// The type of small sums and losses: f32, unless the activations are wider still.
 pub fn exact(precision: Kind) -> Kind {
     if precision == Kind::Double { precision } else { Kind::Float }
+}
+
+/// libtorch's convolution, with a `[rows, columns, fine channels, coarse channels]` kernel.
+fn dense_convolution(x: &Tensor, kernel: &Tensor, [stride, border, dilation]: [i64; 3], is_transposed: bool) -> Tensor {
+    let (x, kernel) = (x.permute([0, 3, 1, 2]), kernel.to_kind(x.kind()).permute([3, 2, 0, 1]).contiguous());
+    // cuDNN would round f32 to TF32, which suits training but not a reported likelihood.
+    let allow_tf32 = shim::is_recording(&[&kernel]);
+    x.internal_convolution(
+        &kernel,
+        None::<Tensor>,
+        stride,
+        border,
+        dilation,
+        is_transposed,
+        0,
+        1,
+        false,
+        false,
+        true,
+        allow_tf32,
+    )
+    .permute([0, 2, 3, 1])
 }

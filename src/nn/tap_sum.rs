@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{activate, native};
+use super::{activate, dense_convolution, native};
 pub use crate::kernels::tap_sum::{Finish, TapSum, Term};
 use crate::kernels::{Reach, Tap};
 
@@ -43,11 +43,8 @@ fn convolve(Term { input, taps, weight }: &Term) -> Tensor {
     let (_, inputs, outputs) = weight.size3().expect("weights have three dimensions");
     let kernel = Tensor::zeros([rows * columns, inputs, outputs], (weight.kind(), weight.device()))
         .index_copy(0, &Tensor::from_slice(&places).to_device(weight.device()), &weight)
-        .view([rows, columns, inputs, outputs])
-        .permute([3, 2, 0, 1])
-        .contiguous();
-    let padded = input.constant_pad_nd([0, 0, left, right, top, bottom]).permute([0, 3, 1, 2]);
-    padded.conv2d(&kernel, None::<Tensor>, 1, 0, dilation, 1).permute([0, 2, 3, 1])
+        .view([rows, columns, inputs, outputs]);
+    dense_convolution(&input.constant_pad_nd([0, 0, left, right, top, bottom]), &kernel, [1, 0, dilation], false)
 }
 
 #[cfg(test)]

@@ -9,9 +9,9 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from .. import _progress
 from .._arguments import to_json
@@ -21,6 +21,7 @@ from ..images import Images
 from . import reports
 from .folder import write_text
 from .run import Run
+from .team import SharedTrainer
 
 M = TypeVar("M", bound=Model)
 
@@ -56,12 +57,21 @@ class _Record:
     history: list[Metrics] = field(default_factory=list)
 
 
-def fit(task: Task[M], run: Run, folder: Path) -> M:
-    """Trains in `folder` until the budget is spent, and returns the best model. A saved state is resumed."""
+def fit(task: Task[M], run: Run, folder: Callable[[], Path]) -> M:
+    """Trains until the budget is spent, and returns the best model. `folder` claims the run's; a saved state in it
+    is resumed."""
+    if run.shard["count"] == 1:
+        return _fit_in(folder(), task, run, run.cuda)
+    shared = SharedTrainer(task.trainer, run.cuda)
+    model = shared.lead(lambda: _fit_in(folder(), replace(task, trainer=cast(native.Trainer, shared)), run, None))
+    return model._rebuilt(model.config, run.cuda)
+
+
+def _fit_in(folder: Path, task: Task[M], run: Run, cuda: int | None) -> M:
     if not (folder / FINISHED_FILE).exists():
         folder.mkdir(exist_ok=True)
         _Loop(task, run, folder).train()
-    model = task.kind(read_checkpoint(folder)[0], run.cuda)
+    model = task.kind(read_checkpoint(folder)[0], cuda)
     model.history = json.loads((folder / FINISHED_FILE).read_text("utf-8"))["history"]
     return model
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import os
 from dataclasses import dataclass
 from typing import Self
 
 from .._arguments import Device, cuda_index, number, precision_on, to_json, whole
+from . import team
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,8 @@ class Run:
     cuda: int | None
     precision: str
     progress: bool
-    asked_precision: str = "auto"
+    asked_precision: str
+    shard: dict[str, int]  # this process's rank, and the count of processes
 
     @classmethod
     def checked(
@@ -42,16 +45,19 @@ class Run:
         }
         if len(budget) > 1:
             raise ValueError(f"give one budget, not {' and '.join(budget)}")
-        cuda = cuda_index(device)
+        cuda, (rank, count) = cuda_index(device), team.place()
+        if count > 1 and cuda is not None and ":" not in str(device):
+            cuda = cuda_index(f"cuda:{os.environ.get('LOCAL_RANK', cuda)}")
         return cls(
             budget or None,
-            None if batch_size is None else whole("batch_size", batch_size),
+            None if batch_size is None else whole("batch_size", batch_size, count),
             None if lr is None else number("lr", lr),
             whole("seed", seed, 0, 2**64 - 1),
             cuda,
             precision_on(cuda, precision),
-            bool(progress),
+            bool(progress) and rank == 0,
             precision,
+            {"rank": rank, "count": count},
         )
 
     def share(self, share: float) -> Self:
@@ -74,5 +80,6 @@ class Run:
             "lr": self.lr,
             "seed": self.seed,
             "device": device,
+            "processes": self.shard["count"] if self.batch_size is None else None,  # they set the default batch
             "precision": self.asked_precision,  # as asked, so that "auto" can resume on another processor
         }
