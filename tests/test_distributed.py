@@ -37,7 +37,8 @@ pixelrs.train_pixelcnn("shapes", out="killed", **{CALL})
 open(f"resumed-at-{{rank}}", "w").write(str(taken[0]))
 team.SharedTrainer._step = step
 
-gan = pixelrs.train_stackgan(pixelrs.read_data("shapes", size=64, split="test"), size=64, steps=3, batch_size=4, device="cpu", out="gan")
+shapes = pixelrs.read_data("shapes", size=64, split="test")
+gan = pixelrs.train_stackgan(shapes, size=64, steps=3, batch_size=4, device="cpu", out="gan")
 gan.save(f"gan-{{rank}}.safetensors")
 try:
     pixelrs.train_pixelcnn("shapes", out="unbroken", seed=1, **{CALL})
@@ -50,7 +51,8 @@ except ValueError as error:
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     (folder / "train.py").write_text(SCRIPT)
-    launch = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
+    launch = "-m torch.distributed.run --nproc-per-node 2 --max-restarts 1"
+    launch += " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     environment = os.environ | {
         "OMP_NUM_THREADS": "1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",

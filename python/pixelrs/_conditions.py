@@ -40,7 +40,8 @@ def describe(condition: object, count: int) -> tuple[dict[str, Any], object]:
     if array.ndim < 2 or (array.shape[1:] == (1,) and array.dtype.kind != "f"):
         if array.dtype.kind == "f":
             raise ValueError(
-                "labels must be integers or names, not floats: use astype(int) for classes, or condition[:, None] for a measurement"
+                "labels must be integers or names, not floats: use astype(int) for classes, "
+                "or condition[:, None] for a measurement"
             )
         labels = as_labels(condition, count)
         classes = np.unique(labels).tolist()

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use tch::{Kind, Tensor};
 
 use super::augmentation::Augmentation;
-use super::config::{Arch, Text};
+use super::config::{Arch, Config, Text};
 use super::critic::{self, Captions, Critic};
 use super::generator::Generator;
 use super::recipe::{self, Options, Training};
@@ -66,8 +66,14 @@ impl Adversarial {
                     config.size,
                     options.size
                 );
-                let residuals = if config.size == 64 { options.config(Text::None).residuals } else { config.residuals };
-                (super::config::Config { size: options.size, residuals, ..config }, Some(earlier.tensors_under("")))
+                // A lone first stage is the same in both architectures, so either can extend it.
+                let later = if config.size == 64 {
+                    Options { recipe: config.recipe, ..*options }.config(Text::None)
+                } else {
+                    config.clone()
+                };
+                let Config { arch, later_width, residuals, .. } = later;
+                (Config { arch, size: options.size, later_width, residuals, ..config }, Some(earlier.tensors_under("")))
             }
         };
         let fresh = Model::<Generator>::new(config, Source::Seed(run.seed), device)?;

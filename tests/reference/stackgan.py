@@ -360,21 +360,22 @@ class ContrastiveCritic(nn.Module):
         heads = [nn.Conv2d(widths[-1], outputs, 4) for outputs in (1, config["text"].get("size")) if outputs]
         self.trunk, self.heads = (nn.ModuleList(map(nn.utils.spectral_norm, convs)) for convs in (trunk, heads))
 
-    def forward(self, x):
+    def forward(self, x, embeddings):
         """Scores, and the predicted embeddings if there is a head for them."""
         for conv in self.trunk:
             x = functional.leaky_relu(conv(x), 0.2)
         outputs = [head(x).flatten(1) for head in self.heads]
-        return outputs[0], outputs[-1]
+        cosine = 0 if embeddings is None else functional.cosine_similarity(outputs[1], embeddings)
+        return outputs[0][:, 0] + cosine, outputs[-1]
 
     def own_loss(self, real, fake, embeddings, mean):
-        scores, predicted = self(torch.cat([real, fake]))
+        scores, predicted = self(torch.cat([real, fake]), None if embeddings is None else embeddings.repeat(2, 1))
         on_real, on_fake = scores.chunk(2)
         hinge = (1 - on_real).relu().mean() + (1 + on_fake).relu().mean()
         return hinge + MATCHING_WEIGHTS["discriminator"] * _contrastive(predicted[: len(real)], embeddings)
 
     def generator_loss(self, fake, embeddings, mean):
-        scores, predicted = self(fake)
+        scores, predicted = self(fake, embeddings)
         return MATCHING_WEIGHTS["generator"] * _contrastive(predicted, embeddings) - scores.mean()
 
     def views(self, of):

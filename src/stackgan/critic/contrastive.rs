@@ -1,4 +1,4 @@
-//! The fast recipe's discriminator: narrow, with spectral norm in place of batch norm, a hinge loss on the image, and
+//! The fast recipe's discriminator: narrow, with spectral norm in place of batch norm, a hinge loss on the pair, and
 //! a contrastive loss that matches each image to its caption among the batch's.
 
 use tch::{Kind, Tensor};
@@ -67,10 +67,19 @@ impl Contrastive {
     }
 }
 
+/// The plain score, plus the cosine with the caption. Without that, the embedding head would never see a generated
+/// image, and the generator could satisfy it with the wrong colour.
+fn scores(outputs: &[Tensor], embeddings: Option<&Tensor>) -> Tensor {
+    let cosine =
+        embeddings.map(|embeddings| (nn::unit(&outputs[1]) * nn::unit(embeddings)).sum_dim_intlist(1, true, None));
+    cosine.into_iter().fold(outputs[0].shallow_clone(), |score, cosine| score + cosine)
+}
+
 impl Critic for Contrastive {
     fn own_loss(&self, real: &Tensor, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
         let (count, outputs) = (real.size()[0], self.forward(&Tensor::cat(&[real, fake], 0), precision));
-        let scores = outputs[0].split(count, 0);
+        let both = captions.map(|captions| captions.embeddings.repeat([2, 1]));
+        let scores = scores(&outputs, both.as_ref()).split(count, 0);
         let hinge = ((1f64 - &scores[0]).relu() + (&scores[1] + 1.0).relu()).mean(None);
         let matching =
             captions.map(|captions| nn::contrastive_loss(&outputs[1].narrow(0, 0, count), captions.embeddings));
@@ -80,6 +89,10 @@ impl Critic for Contrastive {
     fn generator_loss(&self, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
         let outputs = self.forward(fake, precision);
         let matching = captions.map(|captions| nn::contrastive_loss(&outputs[1], captions.embeddings));
-        matching.into_iter().fold(-outputs[0].mean(None), |loss, matching| loss + matching * MATCHING_WEIGHTS[1])
+        matching
+            .into_iter()
+            .fold(-scores(&outputs, captions.map(|captions| captions.embeddings)).mean(None), |loss, matching| {
+                loss + matching * MATCHING_WEIGHTS[1]
+            })
     }
 }
