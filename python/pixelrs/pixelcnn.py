@@ -109,7 +109,7 @@ class PixelCNN(Model):
         `known` is `[H,W]` for all images, `[N,H,W]`, or `[N or 1,H,W,C]` to keep single channels.
         """
         array, given = self._read(images, condition)
-        mask = _full_mask(to_numpy(known), array.shape)
+        mask = _full_mask(to_numpy(known), (len(array), *self.shape))
         return self._draw(len(array), given, (array, mask), temperature, top_k, seed, progress)
 
     def log_prob(

@@ -108,3 +108,13 @@ pub fn tensor(shape: &[i64], kind: Kind) -> Tensor {
     // SAFETY: the block is large enough, and stays where it is when `scratch` moves.
     unsafe { shim::adopt(scratch.as_mut_ptr().cast(), shape, kind, scratch) }
 }
+
+/// `source` as a contiguous `kind`, with no autograd history. It is copied only if it must be.
+pub fn converted(source: &Tensor, kind: Kind) -> Tensor {
+    if source.kind() == kind && source.is_contiguous() {
+        return source.detach();
+    }
+    let mut copy = tensor(&source.size(), kind);
+    copy.copy_(&source.detach());
+    copy
+}

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use crate::backend::pool::Scratch;
 use crate::backend::simd::Machine;
+use crate::backend::threads;
 
 /// The left matrix, as addresses of words. Each row is a series of runs; a run's words lie `step` apart.
 pub struct Gather {
@@ -84,49 +85,64 @@ impl Panels {
 
     /// Packs one row of words from each pair of rows. See `Machine::words`.
     pub fn fill_rows<M: Machine>(&mut self, machine: M, rows: &[Pair<M::Element>]) {
-        self.depth = rows.len();
-        if self.words.len() < rows.len() * self.stride {
-            self.words = Scratch::dirty(rows.len() * self.stride);
-        }
-        let (stride, words) = (self.stride, &mut self.words[..]);
-        machine.vectorize(
-            #[inline(always)]
-            || {
-                for (row, (first, second)) in rows.iter().enumerate() {
-                    for panel in panels::<M>(stride) {
-                        let target = &mut words[panel.start * rows.len() + row * panel.len()..][..panel.len()];
-                        interleave(machine, &first[panel.start..], second.get(panel.start..).unwrap_or(&[]), target);
+        self.write_panels::<M>(rows.len(), |columns, panel| {
+            machine.vectorize(
+                #[inline(always)]
+                || {
+                    for ((first, second), target) in rows.iter().zip(panel.chunks_exact_mut(columns.len())) {
+                        interleave(
+                            machine,
+                            &first[columns.start..],
+                            second.get(columns.start..).unwrap_or(&[]),
+                            target,
+                        );
                     }
-                }
-            },
-        );
+                },
+            );
+        });
     }
 
     /// As `of`, for the transpose of each block: a block has `columns` rows.
     pub fn of_transposed<M: Machine>(blocks: &[&[M::Element]], columns: usize) -> Self {
         let (mut packed, length) = (Self::new::<M>(columns), blocks[0].len() / columns);
-        let (each, mut padded) = (length.div_ceil(M::PER_WORD), Vec::new());
-        packed.depth = blocks.len() * each;
-        packed.words = Scratch::zeros(packed.depth * packed.stride);
-        for (index, block) in blocks.iter().enumerate() {
-            let words: &[f32] = bytemuck::try_cast_slice(block)
-                .ok()
-                .filter(|_| length.is_multiple_of(M::PER_WORD))
-                .unwrap_or_else(|| {
-                    padded.resize(columns * each, 0.0);
-                    spread(block, length, bytemuck::cast_slice_mut(&mut padded), each * M::PER_WORD);
+        let each = length.div_ceil(M::PER_WORD);
+        packed.write_panels::<M>(blocks.len() * each, |own, panel| {
+            let (width, mut padded) = (own.len(), Scratch::default());
+            if own.end > columns {
+                panel.fill(0.0);
+            }
+            for (block, target) in blocks.iter().zip(panel.chunks_exact_mut(each * width)) {
+                let rows = &block[own.start * length..own.end.min(columns) * length];
+                let whole = bytemuck::try_cast_slice(rows).ok().filter(|_| length.is_multiple_of(M::PER_WORD));
+                let words: &[f32] = whole.unwrap_or_else(|| {
+                    padded.reserve(rows.len() / length * each);
+                    spread(rows, length, bytemuck::cast_slice_mut(&mut padded), each * M::PER_WORD);
                     &padded
                 });
-            for panel in panels::<M>(packed.stride) {
-                let target =
-                    &mut packed.words[panel.start * packed.depth + index * each * panel.len()..][..each * panel.len()];
-                let source = &words[panel.start * each..panel.end.min(columns) * each];
-                for (row, target) in target.chunks_exact_mut(panel.len()).enumerate() {
-                    target.iter_mut().zip(source[row..].iter().step_by(each)).for_each(|(to, from)| *to = *from);
+                // A cache line of each row at a time.
+                for (line, target) in target.chunks_mut(16 * width).enumerate() {
+                    for (column, row) in words.chunks_exact(each).enumerate() {
+                        target.chunks_exact_mut(width).zip(&row[16 * line..]).for_each(|(to, from)| to[column] = *from);
+                    }
                 }
             }
-        }
+        });
         packed
+    }
+
+    /// Has `write` fill each panel, given its columns. Large matrices are shared among the threads.
+    fn write_panels<M: Machine>(&mut self, depth: usize, write: impl Fn(Range<usize>, &mut [f32]) + Sync) {
+        self.depth = depth;
+        if self.words.len() < depth * self.stride {
+            self.words = Scratch::dirty(depth * self.stride);
+        }
+        let words = self.words[..depth * self.stride].chunks_mut(depth.max(1) * panel_vectors::<M>() * M::LANES);
+        let each = panels::<M>(self.stride).zip(words);
+        if depth * self.stride < 1 << 16 {
+            each.for_each(|(columns, panel)| write(columns, panel));
+        } else {
+            threads::map(each, |(columns, panel)| write(columns, panel));
+        }
     }
 }
 

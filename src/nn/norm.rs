@@ -1,10 +1,10 @@
-//! Batch norm over the last dimension, with the activation that follows it.
+//! Batch norm over the last dimension, with the activation that follows it, and spectral norm.
 
 use tch::Tensor;
 
 use super::params::{Init, Role, Scope};
-use super::{Activation, Mode, activate, exact, native};
-use crate::backend::simd::Target;
+use super::{Activation, Mode, activate, exact, native, unit};
+use crate::backend::{shim, simd::Target};
 use crate::error::Result;
 use crate::kernels::norm::normalise;
 
@@ -57,6 +57,26 @@ impl BatchNorm {
         let _ = self.running_var.shallow_clone().lerp_(&(variance * (rows / (rows - 1.0))), momentum);
         output
     }
+}
+
+/// `weight` over its largest singular value (Miyato et al. 2018). `direction` estimates the leading right singular
+/// vector, and is improved in place by one round of power iteration.
+pub fn spectral_norm(weight: &Tensor, direction: &Tensor) -> Tensor {
+    let matrix = weight.detach().flatten(0, -2);
+    let left = unit(&matrix.mv(direction));
+    let right = matrix.tr().mv(&left);
+    let inverse = right.dot(&right).rsqrt();
+    let (right, output) = (right * &inverse, weight.detach() * &inverse);
+    direction.shallow_clone().copy_(&right);
+    // Written out, the gradient takes three passes over the weight in place of autograd's six.
+    if shim::is_recording(&[weight]) {
+        shim::record(&output, &[weight], move |upstream, _| {
+            let mut scaled = upstream.reshape_as(&matrix) * &inverse;
+            let along = scaled.view(-1).dot(&matrix.view(-1)) * &inverse;
+            vec![Some(scaled.addmm_(&left.unsqueeze(1), &(&right * -along).unsqueeze(0)).view_as(upstream))]
+        });
+    }
+    output
 }
 
 #[cfg(test)]

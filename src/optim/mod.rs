@@ -47,6 +47,7 @@ pub struct Optimiser {
     params: Vec<Param>,
     segments: Vec<Segment>,
     values: Tensor,
+    gradient: Tensor,
     mean: Tensor,
     square: Tensor,
     average: Option<Tensor>,
@@ -64,7 +65,7 @@ impl Optimiser {
             .map(|param| Param { name: param.name.clone(), role: param.role, tensor: param.tensor.shallow_clone() })
             .collect();
         params.sort_by_key(rule);
-        let values = flatten(params.iter().map(|param| param.tensor.detach()));
+        let values = Tensor::cat(&Vec::from_iter(params.iter().map(|param| param.tensor.detach().reshape(-1))), 0);
         for (param, view) in params.iter().zip(views(&values, &params)) {
             param.tensor.set_requires_grad(true).set_data(&view);
         }
@@ -81,19 +82,17 @@ impl Optimiser {
         }
         let (mean, square, average) =
             (values.zeros_like(), values.zeros_like(), settings.average.map(|_| values.copy()));
-        Self { settings, params, segments, values, mean, square, average }
+        Self { settings, params, segments, gradient: values.zeros_like(), values, mean, square, average }
     }
 
-    /// The flat gradient of `loss`. Gradients of other networks' weights are never computed.
+    /// The flat gradient of `loss`, in a buffer that the next call reuses. Gradients of other networks' weights are never computed.
     pub fn gradient(&self, loss: &Tensor) -> Tensor {
         let leaves: Vec<&Tensor> = self.params.iter().map(|param| &param.tensor).collect();
-        let gradients = Tensor::run_backward(&[loss], &leaves, false, false);
-        flatten(
-            gradients
-                .into_iter()
-                .zip(leaves)
-                .map(|(found, leaf)| if found.defined() { found } else { leaf.zeros_like() }),
-        )
+        let gradients = Tensor::run_backward(&[loss], &leaves, false, false).into_iter().zip(leaves);
+        let parts: Vec<Tensor> = gradients
+            .map(|(found, leaf)| if found.defined() { found } else { leaf.zeros_like() }.reshape(-1))
+            .collect();
+        Tensor::cat_out(&self.gradient, &parts, 0)
     }
 
     /// One update. `precision` is the type of Muon's matrix products. Nothing is read back from the device.
@@ -137,10 +136,6 @@ impl Optimiser {
         let named = [("mean", Some(&self.mean)), ("square", Some(&self.square)), ("average", self.average.as_ref())];
         named.into_iter().filter_map(|(name, tensor)| Some((name.to_owned(), tensor?.shallow_clone()))).collect()
     }
-}
-
-fn flatten(tensors: impl Iterator<Item = Tensor>) -> Tensor {
-    Tensor::cat(&tensors.map(|tensor| tensor.reshape(-1)).collect::<Vec<_>>(), 0)
 }
 
 fn views(flat: &Tensor, params: &[Param]) -> Vec<Tensor> {

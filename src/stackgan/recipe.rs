@@ -25,7 +25,7 @@ impl Options {
         {
             (Recipe::Paper, Arch::V1) => (100, 128, Leaky, Relu, [1024, 512, 256, 128, 64], 128, size / 64),
             (Recipe::Paper, Arch::V2) => (100, 128, Glu, Glu, [1024, 512, 256, 128, 64], 32, 2),
-            (Recipe::Fast, Arch::V1) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 32, size / 64),
+            (Recipe::Fast, Arch::V1) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 16, size / 64),
             (Recipe::Fast, Arch::V2) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 16, 1),
         };
         Config {

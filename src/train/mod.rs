@@ -121,7 +121,7 @@ impl Step<'_> {
                 }
                 optimiser.update(gradient, self.progress, self.precision);
             }
-            Action::Inspect(gradients) => gradients.push(optimiser.by_name(&optimiser.gradient(loss))),
+            Action::Inspect(gradients) => gradients.push(optimiser.by_name(&optimiser.gradient(loss).copy())),
             Action::Nothing => {}
         }
     }

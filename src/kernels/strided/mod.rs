@@ -89,7 +89,7 @@ pub fn convolve(
     activation: Activation,
 ) -> Tensor {
     assert_eq!(activation.halves(), 1);
-    let (input, narrow) = (x.detach().contiguous(), weight.detach().to_kind(x.kind()));
+    let (input, narrow) = (pool::converted(x, x.kind()), pool::converted(weight, x.kind()));
     let output = tch::no_grad(|| Packed::new(target, &narrow, direction).apply(&input, bias, activation));
     if shim::is_recording(&[x, weight, bias]) {
         let (saved, bias_size) = (output.detach(), bias.size());

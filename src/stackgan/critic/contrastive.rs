@@ -7,6 +7,7 @@ use super::{Captions, Critic};
 use crate::error::Result;
 use crate::nn::conv::{Conv, Shape, Spec};
 use crate::nn::dense::Linear;
+use crate::nn::norm::spectral_norm;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::{self, Activation, Mode};
 use crate::stackgan::config::Config;
@@ -45,24 +46,20 @@ impl Contrastive {
         })
     }
 
-    /// `weight` over its largest singular value, after one more round of power iteration.
-    fn spectral(&self, index: usize, weight: &Tensor) -> Tensor {
-        let matrix = weight.flatten(0, -2);
-        let left = tch::no_grad(|| nn::unit(&matrix.mv(&self.directions[index])));
-        let right = matrix.tr().mv(&left);
-        self.directions[index].shallow_clone().copy_(&nn::unit(&right.detach()));
-        weight * right.dot(&right).rsqrt()
-    }
-
     /// `[N, 1]` scores, then any `[N, D]` predicted embeddings.
     fn forward(&self, images: &Tensor, precision: Kind) -> Vec<Tensor> {
         let features = self.trunk.iter().enumerate().fold(images.shallow_clone(), |x, (index, conv)| {
-            conv.forward_with(&x, None, &self.spectral(index, &conv.weight), Mode::training(precision))
+            conv.forward_with(
+                &x,
+                None,
+                &spectral_norm(&conv.weight, &self.directions[index]),
+                Mode::training(precision),
+            )
         });
         let features = features.flatten(1, -1).to_kind(Kind::Float);
         (self.trunk.len()..)
             .zip(&self.heads)
-            .map(|(index, head)| head.forward_with(&features, &self.spectral(index, &head.weight)))
+            .map(|(index, head)| head.forward_with(&features, &spectral_norm(&head.weight, &self.directions[index])))
             .collect()
     }
 }
