@@ -62,7 +62,7 @@ fn sampler(criterion: &mut Criterion) {
     for (name, options, _, many) in networks() {
         let checkpoint = trainer(&options, 8, Kind::Float).objective.snapshot().unwrap();
         let model = Model::<PixelCnn>::from_checkpoint(&checkpoint, Device::Cpu).unwrap().network;
-        let (sampler, drawing) = (Sampler::new(&model), Drawing::new(1.0, None).unwrap());
+        let (sampler, drawing) = (Sampler::native(&model), Drawing::new(1.0, None).unwrap());
         for count in [1, many] {
             let request = Request { count, seed: 0, drawing, conditions: &labels(count), known: None };
             let sample = || sampler.sample(&model, &request, |_| Ok(())).unwrap();

@@ -29,8 +29,10 @@ def test_a_pixelcnn_trains_scores_and_samples_as_on_the_cpu(arch, head, precisio
     twin = on_cpu(model, tmp_path)
     assert model.history[-1]["bits_per_dim"] < model.history[0]["bits_per_dim"]
     np.testing.assert_allclose(model.log_prob(shapes), twin.log_prob(shapes), rtol=1e-4)
+    expected = np.asarray(twin.sample(32, seed=0))
+    np.testing.assert_array_equal(model.sample(32, seed=0), expected)
     # Rounding can flip a value and all after it, so only most images are the same.
-    same = (np.asarray(model.sample(32, seed=0)) == np.asarray(twin.sample(32, seed=0))).all(axis=(1, 2, 3))
+    same = (np.asarray(model.sample(32, seed=0, backend="tensor")) == expected).all(axis=(1, 2, 3))
     assert same.mean() > 0.5
 
 

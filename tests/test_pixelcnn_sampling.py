@@ -44,9 +44,10 @@ def assert_drawn_from(probabilities, images, seed, drawn=True):
 
 def assert_samples_exactly(model, count=5):
     conditions = random_conditions(model, count)
-    images = model.sample(count, conditions, seed=3)
-    assert images.shape == (count, *model.shape)
-    assert_drawn_from(probabilities_of(model, images, conditions), images, 3)
+    for backend in ("native", "tensor"):
+        images = model.sample(count, conditions, seed=3, backend=backend)
+        assert images.shape == (count, *model.shape)
+        assert_drawn_from(probabilities_of(model, images, conditions), images, 3)
 
 
 @pytest.mark.parametrize("condition", CONDITIONS)

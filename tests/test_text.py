@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 
 import pixelrs
@@ -42,6 +43,36 @@ def test_embeddings_match_the_reference_alone_and_in_a_padded_batch(arch, layers
     assert expected.std(axis=0).mean() > 0.01
     np.testing.assert_allclose(model.encode(CAPTIONS), expected, atol=1e-5)
     np.testing.assert_allclose([model.encode(caption)[0] for caption in CAPTIONS], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["fast", "paper"])
+@pytest.mark.parametrize("arch", ARCHS)
+def test_a_training_step_has_the_reference_loss_and_gradients(arch, recipe, tmp_path):
+    (model, plain), captions = random_pair(arch), CAPTIONS[-5:]
+    # Flat colours, which no crop or flip can change. They are cropped from 19 pixels to 16.
+    colours = torch.randint(256, (len(captions), 3, 1, 1))
+    images = colours.permute(0, 2, 3, 1).repeat(1, 19, 19, 1).byte().numpy()
+    run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": len(captions), "lr": None, "budget": None}
+    options = json.dumps({"arch": arch, "recipe": recipe})
+    trainer = _native.Trainer.text_encoder(
+        json.dumps(run), options, images, captions, [1] * len(captions), model._checkpoint
+    )
+    trainer.save_state(tmp_path / "state", "{}")
+    state = safetensors.torch.load_file(tmp_path / "state")
+
+    x = colours.expand(-1, -1, 16, 16) / 127.5 - 1
+    for conv in ("network1.image.convs.0", "network1.image.convs.1"):
+        x = torch.conv2d(x, state[f"{conv}.weight"].permute(3, 2, 0, 1), state[f"{conv}.bias"], 2, 1).relu()
+    features = x.mean((2, 3)) @ state["network1.image.linear.weight"] + state["network1.image.linear.bias"]
+    loss = reference.joint_embedding_loss(
+        recipe, features, torch.stack([plain.unnormalised(each) for each in captions])
+    )
+    loss.backward()
+
+    (found,) = trainer.gradients()
+    assert trainer.take_metrics()["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    for name, expected in plain.native_arrays(lambda weights: weights.grad).items():
+        np.testing.assert_allclose(found[name], expected, atol=1e-4 * np.abs(expected).max() + 1e-6, err_msg=name)
 
 
 def test_long_lists_keep_their_order():

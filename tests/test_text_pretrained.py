@@ -9,7 +9,7 @@ import pytest
 import pixelrs
 from pixelrs import _pretrained
 
-MEANINGS = {"red": 0, "빨간": 0, "blue": 1, "파란": 1}
+MEANINGS = {"red": 0, "빨간": 0, "blue": 1, "파란": 1, _pretrained._PROBE: 2}
 
 
 class SentenceTransformer:
@@ -46,7 +46,7 @@ def test_a_saved_model_reopens_its_encoder_and_answers_another_language(given, t
     train(given).save(tmp_path / "model.safetensors")
     forget_models()
     model = pixelrs.load(tmp_path / "model.safetensors", device="cpu")
-    assert model.config["text"] == {"kind": "pretrained", "name": "owner/model", "size": 5}
+    assert model.config["text"] == {"kind": "pretrained", "name": "owner/model", "probe": [0, 0, 1, 0, 0], "size": 5}
     red, korean, blue, embedded = (model.sample(caption, seed=0) for caption in ("red", "빨간", "blue", np.eye(5)[0]))
     np.testing.assert_array_equal(korean, red)
     np.testing.assert_array_equal(embedded, red)
@@ -55,6 +55,16 @@ def test_a_saved_model_reopens_its_encoder_and_answers_another_language(given, t
     forget_models()
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
     with pytest.raises(ImportError, match=r"owner/model.*pip install"):
+        model.sample("red")
+
+
+def test_other_weights_under_the_same_name_are_refused():
+    tuned = SentenceTransformer("owner/model")
+    tuned.encode = lambda captions, **_: np.eye(5)[[4 - MEANINGS[caption] // 2 for caption in captions]]
+    model = train(tuned)
+    model.sample("red")
+    forget_models()
+    with pytest.raises(ValueError, match="not the text encoder"):
         model.sample("red")
 
 

@@ -1,9 +1,10 @@
 """Checks of the scalar arguments that many calls share. Limits of a model's size are checked in Rust."""
 
+import inspect
 import json
 import math
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -39,6 +40,13 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
     return value
 
 
+def refuse_changes(trainer: Callable[..., object], config: dict[str, Any], options: dict[str, Any]) -> None:
+    """A model to fine-tune keeps its network, so an option must match its `config` or be the trainer's default."""
+    for name in config.keys() & options.keys():
+        if options[name] not in (config[name], inspect.signature(trainer).parameters[name].default):
+            raise ValueError(f"start keeps its own network, with {name}={config[name]!r}, not {options[name]!r}")
+
+
 def seed_or_random(seed: int | None) -> int:
     return secrets.randbits(64) if seed is None else whole("seed", seed, 0, 2**64 - 1)
 
@@ -55,6 +63,10 @@ def cuda_index(device: Device) -> int | None:
     if int(index or 0) >= torch.cuda.device_count():
         raise ValueError(f"device={str(device)!r}, but torch sees {torch.cuda.device_count()} GPUs: use device='auto'")
     return int(index) if index else torch.cuda.current_device()
+
+
+def device_name(cuda: int | None) -> str:
+    return "cpu" if cuda is None else f"cuda:{cuda}"
 
 
 def precision_on(cuda: int | None, precision: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from ._arguments import cuda_index, to_json
+from ._arguments import cuda_index, device_name, to_json
 from ._extension import native
 from .data.record import Array
 
@@ -53,7 +53,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        return "cpu" if self._cuda is None else f"cuda:{self._cuda}"
+        return device_name(self._cuda)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file with the weights, configuration, class names, text encoder and history."""
@@ -67,7 +67,7 @@ class Model:
 
     def _rebuilt(self, config: dict[str, Any], cuda: int | None = None) -> Self:
         """The same weights and history, under another configuration or on another device."""
-        return _rebuild(type(self), config, self._arrays(), self.history, "cpu" if cuda is None else f"cuda:{cuda}")
+        return _rebuild(type(self), config, self._arrays(), self.history, device_name(cuda))
 
     def __repr__(self) -> str:
         shown = ", ".join(f"{key}={self.config[key]!r}" for key in ("arch", "decoder") if key in self.config)

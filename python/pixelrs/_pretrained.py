@@ -1,4 +1,4 @@
-"""Text encoders from sentence-transformers, an optional extra. A checkpoint stores only the model's name."""
+"""Text encoders from sentence-transformers, an optional extra. A checkpoint stores the model's name and a probe."""
 
 import functools
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from .data.record import Array
 
+_PROBE = "a small red bird"
 _ADOPTED: dict[str, Any] = {}  # models that the user passed in, which may differ from the published ones
 
 
@@ -22,6 +23,22 @@ def name_of(model: Any) -> str:
         )
     _ADOPTED[name] = model
     return str(name)
+
+
+def describe(name: str, device: str) -> dict[str, Any]:
+    """What a checkpoint stores of the model."""
+    embedding = embed(name, [_PROBE], device, False)[0]
+    return {"kind": "pretrained", "name": name, "probe": embedding[:16].tolist(), "size": len(embedding)}
+
+
+def check(stored: dict[str, Any], device: str) -> None:
+    """Other weights under the same name would draw the wrong images."""
+    found = describe(stored["name"], device)
+    if found["size"] != stored["size"] or not np.allclose(found["probe"], stored["probe"], atol=2e-3):
+        raise ValueError(
+            f"{stored['name']!r} is not the text encoder that this model was trained with. If that one was fine-tuned, "
+            "pass its normalised embeddings in place of captions"
+        )
 
 
 def embed(name: str, captions: list[str], device: str, progress: bool) -> Array:

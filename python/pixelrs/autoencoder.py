@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from ._arguments import Device, choice, seed_or_random, to_json, whole
+from ._arguments import Device, choice, refuse_changes, seed_or_random, to_json, whole
 from ._conditions import as_floats
 from ._extension import native
 from ._model import Metrics, Model, checkpoint_of
@@ -14,7 +14,7 @@ from .data import Data, Source
 from .data.record import Array
 from .images import Images
 from .pixelcnn import PixelCNN, read_at, read_for
-from .pixelcnn_training import network_options, to_fine_tune
+from .pixelcnn_training import brightest, network_options, to_fine_tune
 
 
 class Autoencoder(Model):
@@ -106,7 +106,8 @@ def train_autoencoder(
         start = start._rebuilt(
             start.config | {"pixelcnn": to_fine_tune(start.config["pixelcnn"], options | {"spatial": False})}
         )
-        levels = start.config["pixelcnn"]["levels"]
+        levels, own = start.config["pixelcnn"]["levels"], start.config["pixelcnn"]["condition"]["size"]
+        refuse_changes(train_autoencoder, start.config | {"latent": own}, {"latent": latent, "decoder": decoder})
 
     def read(source: Source, split: str = "val") -> Data:
         return Data(read_at(levels, source, size=size, split=split, progress=progress).images)
@@ -117,7 +118,7 @@ def train_autoencoder(
     )
     first = Autoencoder(trainer.snapshot(), run.cuda)
     if held:
-        first.encode(held[0].images[:1])
+        first.encode(brightest(held[0].images))
 
     def preview(model: Autoencoder) -> Images:
         some = training.images[:8]

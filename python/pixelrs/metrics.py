@@ -67,7 +67,8 @@ def open_extractor(extractor: str | nn.Module, device: str) -> Extractor:
 def _require(*modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
         raise ImportError(
-            f"evaluate needs {' and '.join(missing)}, from the 'metrics' extra: pip install 'pixelrs[metrics]'"
+            f"evaluate needs {' and '.join(missing)}, from the 'metrics' extra: "
+            "pip install timm torch-fidelity torchmetrics"
         )
 
 

@@ -1,6 +1,7 @@
 """A trained PixelCNN."""
 
 import dataclasses
+import functools
 import math
 import os
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _conditions
-from ._arguments import number, seed_or_random, whole
+from ._arguments import choice, number, seed_or_random, whole
 from ._extension import native
 from ._model import Model
 from ._progress import part_of, reporting
@@ -71,24 +72,26 @@ class PixelCNN(Model):
         temperature: float = 1.0,
         top_k: int | None = None,
         seed: int | None = None,
+        backend: str = "native",
         progress: bool = True,
     ) -> Images:
         """Draws `n` images, by default one for each condition. Without a condition, the classes take turns.
 
         A `temperature` below 1 favours likely values, and 0 takes the likeliest. `top_k` keeps only that many.
+        The "native" `backend` runs on the CPU, wherever the model is; "tensor" runs on the model's device.
 
         >>> model.sample(12, condition=7, seed=0).save("sevens.png")
         """
         if hasattr(n, "__len__") and getattr(n, "ndim", 1) > 0:
             raise TypeError("n is the number of images: pass labels, vectors or captions as condition=")
-        count = None if n is None else whole("n", n, 1, 2**32)
+        count = None if n is None else whole("n", n, 1, 2**34 // math.prod(self.shape))
         if condition is None and self.classes:
             given: _conditions.Given = np.arange(count or len(self.classes)) % len(self.classes)
         else:
             given = self._given(condition)
-        return self._draw(
-            count or (1 if given is None else len(given)), given, None, temperature, top_k, seed, progress
-        )
+        count = count or (1 if given is None else len(given))
+        by_tensors = choice("backend", backend, ("native", "tensor")) == "tensor"
+        return self._draw(count, given, _drawing(temperature, top_k), seed, progress, by_tensors=by_tensors)
 
     def complete(
         self,
@@ -110,7 +113,7 @@ class PixelCNN(Model):
         """
         array, given = self._read(images, condition)
         mask = _full_mask(to_numpy(known), (len(array), *self.shape))
-        return self._draw(len(array), given, (array, mask), temperature, top_k, seed, progress)
+        return self._draw(len(array), given, _drawing(temperature, top_k), seed, progress, (array, mask))
 
     def log_prob(
         self, images: Source, condition: object = None, *, per_pixel: bool = False, progress: bool = True
@@ -156,28 +159,41 @@ class PixelCNN(Model):
         picture[y, x] = (220, 40, 40)
         return Images(picture[None])
 
+    @functools.cached_property
+    def _on_cpu(self) -> native.PixelCnn:
+        return self._native if self._cuda is None else native.PixelCnn(self._checkpoint, None)
+
     def _given(self, condition: object) -> _conditions.Given:
-        return _conditions.convert(condition, self.config["condition"], self.shape[:2])
+        given = _conditions.convert(condition, self.config["condition"], self.shape[:2])
+        if isinstance(given, list):
+            self._native.check_captions(given)
+        return given
 
     def _read(self, images: Source, condition: object) -> tuple[Array, _conditions.Given]:
-        data = read_for(self.config, images)
-        own = _conditions.that_came_with(data, self.config["condition"])
-        return data.images, self._given(own if condition is None else condition)
+        """The data's own captions are taken as they are: one odd caption should not stop a score or a run."""
+        data, kind = read_for(self.config, images), self.config["condition"]
+        if condition is None:
+            return data.images, _conditions.convert(_conditions.that_came_with(data, kind), kind, self.shape[:2])
+        return data.images, self._given(condition)
 
     def _draw(
         self,
         count: int,
         given: _conditions.Given,
-        known: tuple[Array, Array] | None,
-        temperature: float,
-        top_k: int | None,
+        drawing: tuple[float, int | None],
         seed: int | None,
         progress: bool,
+        known: tuple[Array, Array] | None = None,
+        by_tensors: bool = False,
     ) -> Images:
-        drawing = number("temperature", temperature, allow_zero=True), None if top_k is None else whole("top_k", top_k)
+        sampler = self._native if by_tensors else self._on_cpu
         with reporting("sampling", progress) as report:
-            drawn = self._native.sample(count, given, known, drawing, seed_or_random(seed), report)
+            drawn = sampler.sample(count, given, known, drawing, seed_or_random(seed), by_tensors, report)
         return Images(np.asarray(drawn), self.config["levels"])
+
+
+def _drawing(temperature: float, top_k: int | None) -> tuple[float, int | None]:
+    return number("temperature", temperature, allow_zero=True), None if top_k is None else whole("top_k", top_k)
 
 
 def _full_mask(mask: Array, shape: tuple[int, ...]) -> Array:

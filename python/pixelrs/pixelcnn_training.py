@@ -1,6 +1,7 @@
 """`train_pixelcnn`."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from . import _conditions, text
-from ._arguments import Device, choice, number, to_json, whole
+from ._arguments import Device, choice, number, refuse_changes, to_json, whole
 from ._extension import native
 from ._model import Metrics, checkpoint_of
 from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source
+from .data.record import Array
 from .images import Images
 from .pixelcnn import PixelCNN, read_at
 from .text import TextEncoder
 
 ARCHS = ("masked", "single-stack", "gated")
 HEADS = ("softmax", "logistic")
+_PREVIEW_WORK = 2 * 10**11  # multiply-adds: a second or two
 
 
 def network_options(
@@ -38,12 +41,7 @@ def network_options(
 
 def to_fine_tune(config: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     """A trained network's configuration with any new dropout. Other changes are refused."""
-    defaults = train_pixelcnn.__kwdefaults__ or {}
-    for name in config.keys() & options.keys() - {"dropout"}:
-        if options[name] not in (config[name], defaults[name]):
-            raise ValueError(
-                f"start keeps its own network, with {name}={config[name]!r}: leave out {name}={options[name]!r}"
-            )
+    refuse_changes(train_pixelcnn, config, {name: value for name, value in options.items() if name != "dropout"})
     return config | {"dropout": options["dropout"] or config["dropout"]}
 
 
@@ -130,11 +128,13 @@ def train_pixelcnn(
         return native.Trainer.pixelcnn(*network, given, counts, checkpoint_of(encoder), checkpoint_of(start))
 
     def preview(model: PixelCNN) -> Images:
-        if classes := model.classes[:10]:
-            return Images(model.sample(None, classes * 4, seed=0, progress=False), levels, len(classes))
-        given: Any = _conditions.that_came_with(training, kind) if values is None else values
-        count = min(16, len(training.images))
-        return model.sample(count, None if given is None else given[:count], seed=0, progress=False)
+        """Some of each class, or else the first images' conditions; fewer where each image is costly."""
+        most = max(1, min(40, _PREVIEW_WORK // (model.parameter_count * math.prod(model.shape[:2]))))
+        classes = model.classes[:10]
+        own: Any = classes * 4 or (_conditions.that_came_with(training, kind) if values is None else values)
+        given = _conditions.convert(None if own is None else own[:most], kind, model.shape[:2])
+        drawn = model._draw(most if given is None else len(given), given, (1.0, None), 0, False)
+        return Images(drawn, levels, len(classes) or None)
 
     def validate(model: PixelCNN) -> Metrics:
         return {"bits_per_dim": model.bits_per_dim(*held, progress=False)} if held else {}
@@ -182,8 +182,13 @@ def _check_validation(model: PixelCNN, data: Data, condition: object) -> None:
         images, given = model._read(data, condition)
         if given is not None and len(given) not in (1, len(images)):
             raise ValueError(f"there are {len(given)} conditions for {len(images)} images")
-        brightest = int(images.reshape(len(images), -1).max(1).argmax())
-        model._native.log_prob(images[brightest][None], None if given is None else given[:1], False, float)
+        model._native.log_prob(brightest(images), None if given is None else given[:1], False, float)
     except ValueError as error:
         hint = ". It goes in as validation=(images, condition)" if "is conditional" in str(error) else ""
         raise ValueError(f"validation: {error}{hint}") from None
+
+
+def brightest(images: Array) -> Array:
+    """The image with the largest value, as a batch of one. If a model takes it, it takes them all."""
+    index = int(images.reshape(len(images), -1).max(1).argmax())
+    return images[index : index + 1]

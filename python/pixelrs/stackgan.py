@@ -144,7 +144,7 @@ class StackGAN(Model):
         texts, places = np.unique([owned[row][rng.integers(len(owned[row]))] for row in rows], return_inverse=True)
         if self.text_encoder:
             return self.text_encoder._embed(texts.tolist(), False, "fp32", progress)[places]
-        return _pretrained.embed(self.config["text"]["name"], texts.tolist(), self.device, progress)[places]
+        return self._embed_pretrained(texts.tolist(), progress)[places]
 
     def _embed(self, caption: object, progress: bool) -> Array | None:
         source = self.config["text"]
@@ -158,7 +158,11 @@ class StackGAN(Model):
             raise ValueError(f"this model has no text encoder: pass float embeddings [N,{source['size']}], not text")
         if self.text_encoder:
             return self.text_encoder.encode(as_texts(caption), progress=progress)
-        return _pretrained.embed(source["name"], as_texts(caption), self.device, progress)
+        return self._embed_pretrained(as_texts(caption), progress)
+
+    def _embed_pretrained(self, captions: list[str], progress: bool) -> Array:
+        _pretrained.check(self.config["text"], self.device)
+        return _pretrained.embed(self.config["text"]["name"], captions, self.device, progress)
 
     def _draw(
         self,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import _pretrained, text
-from ._arguments import Device, choice, number, to_json, whole
+from ._arguments import Device, choice, device_name, number, to_json, whole
 from ._extension import native
 from ._model import checkpoint_of
 from ._training import Run, RunFolder, Task, fit, hold_out
@@ -133,6 +133,8 @@ def _text_source(data: Data, text_encoder: object, start: StackGAN | None) -> Te
         text_encoder = start.text_encoder or stored.get("name", stored["kind"])
         if text_encoder == "none":
             return None
+        if stored["kind"] == "pretrained":
+            _pretrained.check(stored, start.device)
     elif text_encoder is None:
         return "char-cnn-rnn" if data.captions else None if data.embeddings is None else "embeddings"
     if text_encoder == "embeddings":
@@ -153,10 +155,19 @@ def _embed(data: Data, source: TextEncoder | str | None, run: Run) -> Embedded:
         return data.embeddings.reshape(-1, width), [each] * count
     captions, counts = text.flattened(text.captioned(data, None))
     if isinstance(source, str):
-        return _pretrained.embed(
-            source, captions, "cpu" if run.cuda is None else f"cuda:{run.cuda}", run.progress
-        ), counts
+        return _pretrained.embed(source, captions, device_name(run.cuda), run.progress), counts
     return TextEncoder(source._checkpoint, run.cuda)._embed(captions, False, run.precision, run.progress), counts
+
+
+def _stored_text(source: TextEncoder | str | None, embeddings: Array | None, run: Run) -> dict[str, Any]:
+    """How the checkpoint says where embeddings come from."""
+    if source is None or embeddings is None:
+        return {"kind": "none"}
+    if isinstance(source, TextEncoder):
+        return {"kind": "encoder", "encoder": source.config}
+    if source == "embeddings":
+        return {"kind": "embeddings", "size": embeddings.shape[1]}
+    return _pretrained.describe(source, device_name(run.cuda))
 
 
 def _fit(
@@ -171,13 +182,7 @@ def _fit(
     """`sets` and `embedded` are the training data, then any validation data."""
     embeddings = embedded[0][0]
     checkpoints = checkpoint_of(source), checkpoint_of(start)
-    if isinstance(source, TextEncoder):
-        stored: dict[str, Any] = {"kind": "encoder", "encoder": source.config}
-    elif embeddings is None:
-        stored = {"kind": "none"}
-    else:
-        stored = {"kind": "embeddings"} if source == "embeddings" else {"kind": "pretrained", "name": source}
-        stored["size"] = embeddings.shape[1]
+    stored = _stored_text(source, embeddings, run)
     trainer, *judges = (
         native.Trainer.stackgan(run.for_rust(), to_json(options), data.images, to_json(stored), *texts, *checkpoints)
         for data, texts in zip(sets, embedded, strict=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ._arguments import Device, choice, to_json, whole
+from ._arguments import Device, choice, refuse_changes, to_json, whole
 from ._conditions import as_texts
 from ._extension import native
 from ._model import Model, checkpoint_of
@@ -73,7 +73,8 @@ def train_text_encoder(
     run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
     options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, RECIPES)}
     options |= {"layers": None if layers is None else whole("layers", layers)}  # type: ignore[dict-item]
-    start = TextEncoder._as_start(start)
+    if start := TextEncoder._as_start(start):
+        refuse_changes(train_text_encoder, start.config | {"layers": start.config["recurrent_layers"]}, options)
 
     def read(source: Source, split: str = "val") -> Data:
         return read_data(source, size=_IMAGE_SIZE, channels=3, split=split, progress=progress)

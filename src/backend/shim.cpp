@@ -6,13 +6,14 @@
 #include <ATen/ops/leaky_relu.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
 namespace {
 
 using torch::autograd::variable_list;
-using Backward = bool (*)(void* state, const at::Tensor* upstream, const bool* wanted, at::Tensor** gradients);
+using Backward = char* (*)(void* state, const at::Tensor* upstream, const bool* wanted, at::Tensor** gradients);
 using Release = void (*)(void* state);
 
 struct RustBackward final : torch::autograd::Node {
@@ -29,7 +30,8 @@ struct RustBackward final : torch::autograd::Node {
       wanted[k] = task_should_compute_output(k);
       slots.push_back(&gradients[k]);
     }
-    TORCH_CHECK(backward(state.get(), &upstream[0], wanted.get(), slots.data()), "a native backward kernel failed");
+    const std::unique_ptr<char, Release> failure(backward(state.get(), &upstream[0], wanted.get(), slots.data()), free);
+    TORCH_CHECK(!failure, failure.get());
     return gradients;
   }
 

@@ -1,10 +1,12 @@
 //! Safe wrappers of `shim.cpp`: custom autograd, and operations that tch leaves out.
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
+
+use crate::error::message_of;
 
 type Handle = *const C_tensor;
 
@@ -18,7 +20,7 @@ unsafe extern "C" {
         inputs: *const Handle,
         count: usize,
         state: *mut c_void,
-        backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *const bool, *const *mut C_tensor) -> bool,
+        backward: unsafe extern "C" fn(*mut c_void, *mut C_tensor, *const bool, *const *mut C_tensor) -> *mut c_char,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> *mut c_char;
     fn pixelrs_adopt(
@@ -42,6 +44,7 @@ unsafe extern "C" {
         beta2: f64,
         decay: f64,
     ) -> *mut c_char;
+    fn strdup(string: *const c_char) -> *mut c_char;
     fn free(pointer: *mut c_char);
 }
 
@@ -112,7 +115,7 @@ pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[
         upstream: *mut C_tensor,
         wanted: *const bool,
         slots: *const *mut C_tensor,
-    ) -> bool {
+    ) -> *mut c_char {
         // SAFETY: `state` is the box made below, and the shim passes one flag and one slot per input.
         catch_unwind(AssertUnwindSafe(|| unsafe {
             let recorded = &*state.cast::<Recorded>();
@@ -124,7 +127,12 @@ pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[
                 }
             }
         }))
-        .is_ok()
+        .err()
+        .map_or(std::ptr::null_mut(), |panic| {
+            let message = CString::new(message_of(&*panic)).unwrap_or_default();
+            // SAFETY: copies a terminated string, which the shim frees.
+            unsafe { strdup(message.as_ptr()) }
+        })
     }
 
     let handles: Vec<Handle> = inputs.iter().map(|input| input.as_ptr()).collect();

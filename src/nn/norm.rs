@@ -71,7 +71,7 @@ pub fn spectral_norm(weight: &Tensor, direction: &Tensor) -> Tensor {
     // Written out, the gradient takes three passes over the weight in place of autograd's six.
     if shim::is_recording(&[weight]) {
         shim::record(&output, &[weight], move |upstream, _| {
-            let mut scaled = upstream.reshape_as(&matrix) * &inverse;
+            let mut scaled = upstream.contiguous().view_as(&matrix) * &inverse;
             let along = scaled.view(-1).dot(&matrix.view(-1)) * &inverse;
             vec![Some(scaled.addmm_(&left.unsqueeze(1), &(&right * -along).unsqueeze(0)).view_as(upstream))]
         });
@@ -87,6 +87,21 @@ mod tests {
     use super::*;
     use crate::nn::testing::{ACTIVATIONS, Leaves, compare_machines};
     use crate::random::{self, Purpose};
+
+    #[test]
+    fn spectral_norm_takes_a_gradient_of_any_layout() {
+        let rng = &mut random::stream(0, Purpose::Step, 0);
+        let (weight, direction) =
+            (random::normal(rng, &[2, 2, 3, 5]).set_requires_grad(true), random::normal(rng, &[5]));
+        let upstream = random::normal(rng, &[5, 2, 2, 3]);
+        let gradient = |normalised: Tensor| {
+            let loss = (normalised.permute([3, 0, 1, 2]).contiguous() * &upstream).sum(None);
+            Tensor::run_backward(&[loss], &[&weight], false, false).remove(0)
+        };
+        (0..500).for_each(|_| drop(spectral_norm(&weight, &direction)));
+        let expected = gradient(&weight / weight.flatten(0, -2).svd(true, true).1.max());
+        assert!(gradient(spectral_norm(&weight, &direction)).allclose(&expected, 1e-4, 1e-5, false));
+    }
 
     #[test]
     fn native_values_gradients_and_statistics_match_libtorch_on_every_machine() {

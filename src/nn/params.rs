@@ -1,7 +1,7 @@
 //! An ordered, strict store of named tensors. A network is built from a seed or straight from stored tensors, so a
 //! file can never make it allocate more than the file holds.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use tch::{Device, Kind, Tensor};
@@ -17,7 +17,7 @@ pub type Tensors = BTreeMap<String, Tensor>;
 /// How the optimiser treats a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// A linear map, `[.., outputs]`.
+    /// A linear map. As a matrix, its last dimension gives the columns.
     Matrix,
     /// An embedding, whose rows are each updated rarely.
     Table,
@@ -66,10 +66,15 @@ pub struct Params {
     pub device: Device,
 }
 
+enum Supply {
+    Stored(Tensors),
+    Random(Box<Stream>),
+    /// Only adds up the sizes.
+    Counted(i64),
+}
+
 struct Builder {
-    stored: Option<RefCell<Tensors>>,
-    rng: RefCell<Stream>,
-    values: Cell<i64>,
+    supply: RefCell<Supply>,
     params: RefCell<Params>,
 }
 
@@ -90,22 +95,18 @@ impl<'a> Scope<'a> {
 
     pub fn get(&self, name: &str, shape: &[i64], init: Init, role: Role) -> Result<Tensor> {
         let (builder, name) = (self.builder, format!("{}{name}", self.prefix));
-        let tensor = if let Some(stored) = &builder.stored {
-            take(&mut stored.borrow_mut(), &name, shape)?
-        } else {
-            builder.values.set(
-                builder.values.get().saturating_add(shape.iter().fold(1, |count, &size| size.saturating_mul(count))),
-            );
-            ensure!(
-                builder.values.get() <= MOST_VALUES,
-                "the model would have over {MOST_VALUES} parameters; make it smaller"
-            );
-            let rng = &mut builder.rng.borrow_mut();
-            match init {
+        let tensor = match &mut *builder.supply.borrow_mut() {
+            Supply::Stored(stored) => take(stored, &name, shape)?,
+            Supply::Random(rng) => match init {
                 Init::Constant(value) => Tensor::full(shape, value, (Kind::Float, Device::Cpu)),
                 Init::Normal { mean, deviation } => random::normal(rng, shape) * deviation + mean,
                 Init::Uniform(bound) => (random::uniform(rng, shape) * 2.0 - 1.0) * bound,
                 Init::Orthogonal => orthogonal(&random::normal(rng, shape)),
+            },
+            Supply::Counted(values) => {
+                *values = values.saturating_add(shape.iter().fold(1, |count, &size| size.saturating_mul(count)));
+                ensure!(*values <= MOST_VALUES, "the model would have over {MOST_VALUES} parameters; make it smaller");
+                return Ok(Tensor::new());
             }
         };
         let mut params = builder.params.borrow_mut();
@@ -142,20 +143,22 @@ pub fn assign(live: Tensors, mut stored: Tensors) -> Result<()> {
 }
 
 impl Params {
-    pub fn build<N>(source: Source, device: Device, network: impl FnOnce(&Scope) -> Result<N>) -> Result<(N, Self)> {
-        let (seed, stored) = match source {
-            Source::Seed(seed) => (seed, None),
-            Source::Stored(tensors) => (0, Some(RefCell::new(tensors))),
+    pub fn build<N>(source: Source, device: Device, network: impl Fn(&Scope) -> Result<N>) -> Result<(N, Self)> {
+        let build = |supply| {
+            let builder =
+                Builder { supply: RefCell::new(supply), params: RefCell::new(Self { entries: Vec::new(), device }) };
+            let network = network(&Scope { builder: &builder, prefix: String::new() })?;
+            if let Supply::Stored(left) = builder.supply.into_inner() {
+                ensure_used_up(&left)?;
+            }
+            Ok((network, builder.params.into_inner()))
         };
-        let builder = Builder {
-            stored,
-            rng: RefCell::new(random::stream(seed, Purpose::Weights, 0)),
-            values: Cell::new(0),
-            params: RefCell::new(Self { entries: Vec::new(), device }),
-        };
-        let network = network(&Scope { builder: &builder, prefix: String::new() })?;
-        builder.stored.map_or(Ok(()), |left| ensure_used_up(&left.borrow()))?;
-        Ok((network, builder.params.into_inner()))
+        match source {
+            Source::Stored(tensors) => build(Supply::Stored(tensors)),
+            // Too large a network is refused before any of it is allocated.
+            Source::Seed(seed) => build(Supply::Counted(0))
+                .and_then(|_| build(Supply::Random(Box::new(random::stream(seed, Purpose::Weights, 0))))),
+        }
     }
 
     /// The live tensors whose names start with `prefix`, named by the rest.

@@ -123,6 +123,7 @@ pub struct Reconstruction {
     optimiser: Optimiser,
     feed: Feed,
     pace: Pace,
+    run: Run,
 }
 
 impl Reconstruction {
@@ -152,6 +153,7 @@ impl Reconstruction {
             optimiser,
             feed: Feed::of_images(images, options.flip, run),
             pace: options.pace(images.size()[0] as usize, run),
+            run: *run,
         })
     }
 }
@@ -186,6 +188,13 @@ impl Objective for Reconstruction {
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {
-        Ok(self.model.copy_with(self.optimiser.averaged())?.checkpoint())
+        let model = self.model.copy_with([])?;
+        if let Decoder::PixelCnn(decoder) = &model.network.decoder {
+            self.feed.calibrate(decoder.config.arch, &self.run, |images, _, mode| {
+                let codes = model.network.codes(images, mode.precision);
+                decoder.nats(images, &decoder.conditioner.forward(Some(&codes), mode.precision), mode, None)
+            });
+        }
+        Ok(model.checkpoint())
     }
 }

@@ -69,10 +69,7 @@ impl Conditioner {
     pub fn check(&self, conditions: &Conditions, count: i64) -> Result<()> {
         let given = match (&self.condition, conditions) {
             (Condition::None, Conditions::None) => return Ok(()),
-            (Condition::Caption { encoder }, Conditions::Captions(captions)) => {
-                captions.iter().try_for_each(|caption| encoder.vocabulary.check(caption))?;
-                captions.len() as i64
-            }
+            (Condition::Caption { .. }, Conditions::Captions(captions)) => captions.len() as i64,
             (Condition::Classes { labels }, Conditions::Values(indices))
                 if indices.dim() == 1 && indices.kind() == Kind::Int64 =>
             {

@@ -12,6 +12,7 @@ pub mod recipe;
 
 use tch::{Kind, Tensor};
 
+use crate::backend::threads;
 use crate::error::Result;
 use crate::model::Network;
 use crate::nn::params::{Init, Role, Scope};
@@ -23,8 +24,8 @@ use config::{Config, Head};
 use graph::Graph;
 use logistic::Mixture;
 
-/// Pixels scored at once: enough to fill the threads, and few enough to stay in cache.
-const SCORED_PIXELS: i64 = 16_384;
+/// Values of the widest layer that are scored at once on the CPU: few enough to stay in cache.
+const SCORED_VALUES: i64 = 1 << 23;
 
 pub struct PixelCnn {
     pub config: Config,
@@ -113,9 +114,10 @@ impl PixelCnn {
         self.conditioner.check(conditions, count)?;
         let (shape, kind) = if per_pixel { (images.size(), Kind::Float) } else { (vec![count], Kind::Double) };
         let result = Tensor::empty(shape, (kind, tch::Device::Cpu));
-        let threads = crate::backend::threads::count() as i64;
-        let pixels = if device.is_cuda() { 16 * SCORED_PIXELS } else { SCORED_PIXELS };
-        let chunk = (pixels / (self.config.height * self.config.width) / threads).max(1) * threads;
+        let widest = self.graph.features.iter().map(|features| features.width).max().unwrap_or(1);
+        let each = self.config.height * self.config.width * widest;
+        let (budget, threads) = if device.is_cuda() { (1 << 27, 1) } else { (SCORED_VALUES, threads::count() as i64) };
+        let chunk = (budget / each / threads).max(1) * threads;
         for start in (0..count).step_by(chunk as usize) {
             let length = chunk.min(count - start);
             let conditioning = self.conditioner.evaluate(conditions, start..start + length, Kind::Float)?;

@@ -33,6 +33,17 @@ impl Feed {
         Self { images: Examples::new(images, run.device), conditions: None, ownership: None, flip }
     }
 
+    /// Has `forward` compute batch norm's statistics afresh. Running ones trail the weights, badly so in a short run.
+    pub fn calibrate(&self, arch: Arch, run: &Run, forward: impl Fn(&Tensor, Option<&Tensor>, Mode) -> Tensor) {
+        let (_guard, examples) = (tch::no_grad_guard(), self.images.count());
+        for pass in (0..4).filter(|_| arch == Arch::SingleStack) {
+            let rng = &mut random::stream(run.seed, Purpose::Calibration, pass);
+            let batch = random::integers(rng, run.batch_size.unwrap_or(examples).min(64) as i64, examples as i64);
+            let (images, conditions) = self.take(&batch, rng);
+            drop(forward(&images, conditions.as_ref(), Mode::calibration(run.precision, pass)));
+        }
+    }
+
     /// Int64 images and their conditions.
     pub fn take(&self, batch: &Tensor, rng: &mut Stream) -> (Tensor, Option<Tensor>) {
         let rows = self
@@ -132,16 +143,10 @@ impl Objective for Likelihood {
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {
-        let _guard = tch::no_grad_guard();
-        let (model, Run { seed, precision, .. }) = (self.model.copy_with(self.optimiser.averaged())?, self.run);
-        // Running statistics trail the weights, badly so in a short run.
-        for pass in (0..4).filter(|_| model.config.arch == Arch::SingleStack) {
-            let rng = &mut random::stream(seed, Purpose::Calibration, pass);
-            let batch = random::integers(rng, self.pace.batch_size.min(64) as i64, self.pace.examples as i64);
-            let (images, conditions) = self.feed.take(&batch, rng);
-            let conditioning = model.network.conditioner.forward(conditions.as_ref(), precision);
-            drop(model.network.nats(&images, &conditioning, Mode::calibration(precision, pass), None));
-        }
+        let model = self.model.copy_with([])?;
+        self.feed.calibrate(model.config.arch, &self.run, |images, conditions, mode| {
+            model.network.nats(images, &model.network.conditioner.forward(conditions, mode.precision), mode, None)
+        });
         Ok(model.checkpoint())
     }
 }

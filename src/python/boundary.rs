@@ -1,7 +1,6 @@
 //! Leaving and re-entering Python: the GIL, locks, panics, errors and progress.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
@@ -9,7 +8,7 @@ use pyo3::prelude::*;
 use tch::{Device, Kind};
 
 use crate::backend::{pool, shim};
-use crate::error::{Error, Result, invalid};
+use crate::error::{Error, Result, invalid, message_of};
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -31,24 +30,17 @@ pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) ->
     pool::trim();
     match outcome {
         Ok(outcome) => Ok(outcome?),
-        Err(panic) => {
-            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-            Err(exception_from(message.unwrap_or("an internal error")))
-        }
+        Err(panic) => Err(exception_from(message_of(&*panic))),
     }
 }
 
-/// Keeps the first line of a libtorch error, without tch's wrapping or the C++ stack.
-fn exception_from(panic: &str) -> PyErr {
-    let message = panic.split_once("Torch(\"").map_or(panic, |(_, inner)| inner);
-    let message =
-        message.split("\\n").flat_map(str::lines).next().unwrap_or(message).trim_end_matches("\")").to_owned();
+fn exception_from(message: &str) -> PyErr {
     if message.contains("out of memory") || message.contains("can't allocate memory") {
         return PyMemoryError::new_err(format!(
             "out of memory; use a smaller batch_size, image size or model ({message})"
         ));
     }
-    PyRuntimeError::new_err(message)
+    PyRuntimeError::new_err(message.to_owned())
 }
 
 /// As `detached`, for long work. Ten times a second, `report` gets the share done and Ctrl-C is checked.
@@ -70,19 +62,9 @@ pub fn with_progress<T: Send>(
     raised.map_or(outcome, Err)
 }
 
-/// Tensors are not `Sync`, so each Python object guards its own. Lock only while detached: the holder may be waiting
-/// for the GIL.
-pub struct Guarded<T>(Mutex<T>);
-
-impl<T> Guarded<T> {
-    pub fn new(value: T) -> Self {
-        Self(Mutex::new(value))
-    }
-
-    pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
+/// Tensors are not `Sync`, so each Python object guards its own. Wait for a lock only while detached: its holder may
+/// be waiting for the GIL. It is re-entrant because a signal handler may call the model that it interrupts.
+pub type Guarded<T> = parking_lot::ReentrantMutex<T>;
 
 /// A CUDA device's index, or none for the CPU.
 pub fn device(cuda: Option<usize>) -> Device {

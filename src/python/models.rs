@@ -87,15 +87,15 @@ pub fn conditions(given: &Option<GivenConditions>) -> Conditions {
     }
 }
 
-/// The sampler is lowered on first use.
+/// The native and the tensor sampler are each lowered on first use.
 #[pyclass(frozen)]
-pub struct PixelCnn(Guarded<(pixelcnn::PixelCnn, OnceCell<Sampler>)>);
+pub struct PixelCnn(Guarded<(pixelcnn::PixelCnn, [OnceCell<Sampler>; 2])>);
 
 #[pymethods]
 impl PixelCnn {
     #[new]
     fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
-        Ok(Self(Guarded::new((checkpoint.model(py, cuda)?.network, OnceCell::new()))))
+        Ok(Self(Guarded::new((checkpoint.model(py, cuda)?.network, Default::default()))))
     }
 
     #[allow(clippy::too_many_arguments)]
@@ -107,15 +107,17 @@ impl PixelCnn {
         known: Option<(Array, Array)>,
         drawing: (f64, Option<i64>),
         seed: u64,
+        by_tensors: bool,
         report: Py<PyAny>,
     ) -> PyResult<Exported> {
         with_progress(py, &report, |progress| {
-            let (model, sampler) = &*self.0.lock();
+            let (model, samplers) = &*self.0.lock();
+            let lower = || if by_tensors { Sampler::on(model, None) } else { Sampler::native(model) };
             let known = known.as_ref().map(|(images, mask)| (images.tensor(), mask.tensor()));
             let (conditions, known) = (&conditions(&given), known.as_ref().map(|(images, mask)| (images, mask)));
             let request =
                 sample::Request { count, seed, drawing: Drawing::new(drawing.0, drawing.1)?, conditions, known };
-            Ok(sampler.get_or_init(|| Sampler::new(model)).sample(model, &request, progress)?.into())
+            Ok(samplers[usize::from(by_tensors)].get_or_init(lower).sample(model, &request, progress)?.into())
         })
     }
 
@@ -130,6 +132,11 @@ impl PixelCnn {
         with_progress(py, &report, |progress| {
             Ok(self.0.lock().0.log_prob(&images.tensor(), &conditions(&given), per_pixel, progress)?.into())
         })
+    }
+
+    /// Refuses a caption of which no word is known.
+    fn check_captions(&self, py: Python, captions: Vec<String>) -> PyResult<()> {
+        detached(py, || self.0.lock().0.conditioner.text.iter().try_for_each(|text| text.check(&captions)))
     }
 
     fn receptive_field(&self, py: Python, y: i64, x: i64) -> PyResult<Vec<(i64, i64)>> {
@@ -190,7 +197,7 @@ impl TextEncoder {
     ) -> PyResult<Exported> {
         with_progress(py, &report, |progress| {
             let encoder = self.0.lock();
-            captions.iter().filter(|_| checked).try_for_each(|caption| encoder.config.vocabulary.check(caption))?;
+            encoder.check(if checked { &captions } else { &[] })?;
             Ok(encoder.embed(&captions, precision(kind)?, progress)?.into())
         })
     }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde::Deserialize;
 use serde_json::from_str;
 
 use super::arrays::{Array, Exported};
-use super::boundary::{Guarded, detached, device, precision};
+use super::boundary::{detached, device, precision};
 use super::models::{Checkpoint, GivenConditions, conditions};
 use crate::error::{Result, ensure};
 use crate::pixelcnn::autoencoder::Reconstruction;
@@ -33,7 +34,7 @@ struct RunOptions {
 
 #[pyclass(frozen)]
 pub struct Trainer {
-    trainer: Guarded<train::Trainer>,
+    trainer: Mutex<train::Trainer>,
     /// The memory that the trainer's data lies in. Declared last, so that it is dropped last.
     _arrays: Vec<Array>,
 }
@@ -42,15 +43,15 @@ fn build<O: Objective + 'static>(
     py: Python,
     run: &str,
     objective: impl FnOnce(&Run) -> Result<O> + Send,
-) -> PyResult<Guarded<train::Trainer>> {
+) -> PyResult<Mutex<train::Trainer>> {
     detached(py, || {
         let RunOptions { seed, cuda, precision: kind, batch_size, lr, budget, shard } = from_str(run)?;
         let run = Run { seed, device: device(cuda), precision: precision(&kind)?, batch_size, rate: lr, budget, shard };
-        Ok(Guarded::new(train::Trainer::new(objective(&run)?, run)))
+        Ok(Mutex::new(train::Trainer::new(objective(&run)?, run)))
     })
 }
 
-/// A snapshot of the checkpoint, so that no lock is held while another is taken.
+/// Another handle to the checkpoint's tensors, so that no lock is held while another is taken.
 fn shared(checkpoint: Option<&Checkpoint>) -> Option<crate::checkpoint::Checkpoint> {
     checkpoint.map(|checkpoint| {
         let stored = checkpoint.0.lock();

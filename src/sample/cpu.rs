@@ -24,7 +24,7 @@ const BAND: usize = 48;
 /// Multiply-adds that a thread does between two reports of progress: a few tens of milliseconds.
 const WORK_BETWEEN_REPORTS: usize = 1 << 31;
 
-/// Images drawn at once. A thread takes enough to fill a band, within 64 MB of caches.
+/// Images drawn at once. A thread takes enough to fill a band: at least one, and more only within 64 MB of caches.
 pub fn most_images(plan: &Plan) -> usize {
     let wavefront = (plan.height * plan.width).div_ceil(plan.steps());
     (BAND / wavefront).min((1 << 24) / plan.state_size()).clamp(1, 24) * threads::count()

@@ -12,14 +12,14 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use crate::backend::simd::Target;
-use crate::error::{Result, ensure, ensure_within};
+use crate::error::{Result, ensure, ensure_returnable};
 use crate::pixelcnn::PixelCnn;
 use crate::pixelcnn::conditioning::{Conditioning, Conditions};
 use crate::random::{self, Purpose};
 use plan::Plan;
 
-/// The most values that one call returns.
-const MOST_VALUES: i64 = 1 << 34;
+/// Floats of cache for one image.
+const MOST_STATE: usize = 1 << 30;
 
 /// How a value is drawn from its distribution.
 #[derive(Clone, Copy)]
@@ -82,9 +82,9 @@ pub fn noise(seed: u64, images: Range<i64>, shape: [i64; 3]) -> Tensor {
 }
 
 impl Sampler {
-    /// The fastest back end for the model's device.
-    pub fn new(model: &PixelCnn) -> Self {
-        Self::on(model, Target::best(Kind::Float).filter(|_| model.graph.device == Device::Cpu))
+    /// Natively, for a model on the CPU.
+    pub fn native(model: &PixelCnn) -> Self {
+        Self::on(model, Target::best(Kind::Float))
     }
 
     /// The native back end on `target`, or else the tensor one.
@@ -104,7 +104,12 @@ impl Sampler {
         let _guard = tch::no_grad_guard();
         let (plan, count) = (&self.plan, request.count);
         let shape = [plan.height, plan.width, plan.colours].map(|size| size as i64);
-        ensure_within("the number of images", count, 1, MOST_VALUES / shape.iter().product::<i64>())?;
+        ensure_returnable(count, shape.iter().product())?;
+        ensure!(
+            plan.state_size() <= MOST_STATE,
+            "sampling one image would cache {} GiB; the limit is 4: use fewer layers or channels, or smaller images",
+            plan.state_size() >> 28
+        );
         model.conditioner.check(request.conditions, count)?;
         request.known.map_or(Ok(()), |(images, _)| model.config.check_images(images))?;
         let full = [count, shape[0], shape[1], shape[2]];

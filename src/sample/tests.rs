@@ -110,6 +110,6 @@ fn an_error_from_the_progress_callback_stops_sampling() {
         conditions: &conditions,
         known: None,
     };
-    let outcome = Sampler::new(&model.network).sample(&model.network, &request, |_| Err(crate::Error::Interrupted));
+    let outcome = Sampler::native(&model.network).sample(&model.network, &request, |_| Err(crate::Error::Interrupted));
     assert!(matches!(outcome, Err(crate::Error::Interrupted)));
 }

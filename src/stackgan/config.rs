@@ -25,9 +25,11 @@ pub enum Text {
     Encoder {
         encoder: text::Config,
     },
-    /// A sentence-transformers model, which Python runs.
+    /// A sentence-transformers model, which Python runs. `probe` starts its embedding of a fixed caption, which
+    /// tells it from another model of that name.
     Pretrained {
         name: String,
+        probe: Vec<f64>,
         size: i64,
     },
     /// The user supplies them.

@@ -12,16 +12,13 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, ensure, ensure_within};
+use crate::error::{Result, ensure, ensure_returnable, ensure_within};
 use crate::model::{Model, Network};
 use crate::nn::Mode;
 use crate::random::{self, Purpose};
 use crate::text::TextEncoder;
 use crate::train::images::quantised;
 use generator::Generator;
-
-/// The most values that one call returns.
-const MOST_VALUES: i64 = 1 << 34;
 
 /// `[count, noise_size]`: the noise of the images numbered `images`.
 pub fn noise(seed: u64, images: impl Iterator<Item = i64>, size: i64) -> Tensor {
@@ -70,10 +67,11 @@ impl Model<Generator> {
             "an embedding holds NaN or infinity"
         );
         let (size, count) = (sizes[stage], given.map_or(1, |size| size[0]).saturating_mul(each));
-        ensure_within("the number of images", count, 1, MOST_VALUES / (size * size * 3))?;
+        ensure_returnable(count, size * size * 3)?;
 
         let result = Tensor::empty([count, size, size, 3], (Kind::Uint8, Device::Cpu));
-        let chunk = (if device.is_cuda() { 1 << 22 } else { 1 << 17 }) / (size * size);
+        let features = self.config.widths[4].max(self.config.later_width) * size * size;
+        let chunk = ((if device.is_cuda() { 1 << 28 } else { 1 << 21 }) / features).max(1);
         for Range { start, end } in (0..count).step_by(chunk as usize).map(|start| start..count.min(start + chunk)) {
             let noise =
                 noise(seed, (start..end).map(|image| if shares_noise { 0 } else { image }), self.config.noise_size());

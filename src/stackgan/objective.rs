@@ -66,6 +66,11 @@ impl Adversarial {
                     config.size,
                     options.size
                 );
+                ensure!(
+                    config.arch == Arch::V2 || [64, options.size].contains(&config.size),
+                    "a trained Stage-II cannot grow: keep size={}, or start from the run's stage-1 folder",
+                    config.size
+                );
                 // A lone first stage is the same in both architectures, so either can extend it.
                 let later = if config.size == 64 {
                     Options { recipe: config.recipe, ..*options }.config(Text::None)

@@ -114,6 +114,10 @@ impl Network for TextEncoder {
 }
 
 impl TextEncoder {
+    pub fn check(&self, captions: &[String]) -> Result<()> {
+        captions.iter().try_for_each(|caption| self.config.vocabulary.check(caption))
+    }
+
     pub fn encode(&self, captions: &[String]) -> Result<Vec<Vec<i64>>> {
         captions.iter().map(|caption| self.config.vocabulary.encode(caption, self.config.arch.by_word())).collect()
     }
@@ -147,13 +151,13 @@ impl TextEncoder {
         let exact = nn::exact(precision);
         let (width, inside) = (self.config.widths[3], inside.squeeze_dim(1).to_kind(exact));
         let mut steps = x.squeeze_dim(1).to_kind(exact).layer_norm([width], None::<Tensor>, None, 1e-5, false);
-        if !self.recurrent.is_empty() {
-            let weights: Vec<Tensor> = self.recurrent.iter().map(|weight| weight.to_kind(exact)).collect();
-            let (layers, start) = (
-                self.config.recurrent_layers,
-                Tensor::zeros([self.config.recurrent_layers, count, width], (exact, device)),
-            );
-            steps = steps.gru(&start, &weights, true, layers, 0.0, steps.requires_grad(), false, true).0;
+        for layer in self.recurrent.chunks(4) {
+            // cuDNN warns on every call unless a layer's weights fill one buffer of their own.
+            let flat = Tensor::cat(&Vec::from_iter(layer.iter().map(|weight| weight.view(-1))), 0).to_kind(exact);
+            let parts = flat.split_with_sizes(Vec::from_iter(layer.iter().map(|weight| weight.numel() as i64)), 0);
+            let weights: Vec<Tensor> = parts.iter().zip(layer).map(|(part, weight)| part.view_as(weight)).collect();
+            let start = Tensor::zeros([1, count, width], (exact, device));
+            steps = steps.gru(&start, &weights, true, 1, 0.0, steps.requires_grad(), false, true).0;
         }
         self.projection
             .forward(&((steps * &inside).sum_dim_intlist(1, false, None) / inside.sum_dim_intlist(1, false, None)))

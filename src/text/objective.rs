@@ -63,7 +63,7 @@ impl JointEmbedding {
         };
         let crop = [height, width].map(|side| (side * 16 + 18) / 19);
         let tower = Params::build(Source::Seed(!run.seed), run.device, |scope| {
-            Downsampler::new(scope, crop, colours, model.config.size, true)
+            Downsampler::new(&scope.at("image"), crop, colours, model.config.size, true)
         })?;
         let schedule = Schedule::Trapezoid { warm_up: 50, decay: 0.9 };
         let settings = Settings {
@@ -117,6 +117,6 @@ impl Objective for JointEmbedding {
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {
-        Ok(self.model.copy_with(self.optimiser.averaged())?.checkpoint())
+        Ok(self.model.copy_with([])?.checkpoint())
     }
 }

@@ -19,6 +19,9 @@ class TextEncoder(nn.Module):
 
     def forward(self, caption):
         """A unit vector, for lower-case words between single spaces."""
+        return functional.normalize(self.unnormalised(caption), dim=0)
+
+    def unnormalised(self, caption):
         if self.by_word:
             tokens = [2 + self.symbols.index(word) if word in self.symbols else 1 for word in caption.split()]
         else:
@@ -31,12 +34,22 @@ class TextEncoder(nn.Module):
         steps = functional.layer_norm(x.T, x.shape[:1])
         if self.gru:
             steps, _ = self.gru(steps)
-        return functional.normalize(self.projection(steps.mean(0)), dim=0)
+        return self.projection(steps.mean(0))
 
-    def native_arrays(self):
-        """The weights by their names and layouts in a checkpoint."""
-        tensors = self.state_dict()
+    def native_arrays(self, of=torch.Tensor.detach):
+        """The weights, or something `of` them, by their names and layouts in a checkpoint."""
+        tensors = {name: of(weights) for name, weights in self.named_parameters()}
         tensors["tokens"] = tensors.pop("tokens.weight")
         tensors["projection.weight"] = tensors["projection.weight"].T
-        tensors |= {f"convs.{k}.weight": conv.weight.permute(2, 1, 0) for k, conv in enumerate(self.convs)}
+        tensors |= {f"convs.{k}.weight": of(conv.weight).permute(2, 1, 0) for k, conv in enumerate(self.convs)}
         return {name: tensor.detach().float().contiguous().numpy() for name, tensor in tensors.items()}
+
+
+def joint_embedding_loss(recipe, images, texts):
+    """For matching rows of image and text features."""
+    if recipe == "fast":
+        scores = 10 * functional.normalize(images) @ functional.normalize(texts).T
+        return sum(functional.cross_entropy(each, torch.arange(len(scores))) for each in (scores, scores.T)) / 2
+    scores, count = images @ texts.T, len(images)
+    pairs = [(i, j) for i in range(count) for j in range(count) if i != j]
+    return sum((1 + each[i, j] - each[i, i]).relu() for each in (scores, scores.T) for i, j in pairs) / count**2

@@ -30,6 +30,7 @@ _LOGS, _REVIEWS = 100, 10  # in one budget
 _MOST_LOGS, _MOST_PREVIEWS = 1000, 20  # which keep the folder of a long run small
 _SAVE_SECONDS = 60.0
 _TRAINING_PER_REVIEW = 4.0  # the least ratio of their times, in a budget of minutes
+_TRAINING_PER_PREVIEW = 30.0
 _STEPS_BEFORE_FAULTS, _STEPS_TO_GET_HEALTHY = 50, 500
 
 
@@ -91,7 +92,7 @@ class _Loop(Generic[M]):
             state = native.Checkpoint.load(folder / STATE_FILE)
             task.trainer.resume(state)
             self.record = _Record(**json.loads(state.describe()[2]))
-        self.reported = self.no_review_before = time.monotonic()
+        self.reported = self.no_review_before = self.no_preview_before = time.monotonic()
         self.origin = self.reported - self.record.seconds
 
     def spent(self) -> float:
@@ -209,9 +210,11 @@ class _Loop(Generic[M]):
     def report(self, model: M) -> None:
         if self.spent() < 1:
             self.check_health(model)  # to warn of a collapse well before the next review
-        if self.task.preview:
+        began = time.monotonic()
+        if self.task.preview and (self.spent() >= 1 or began >= self.no_preview_before):
             percent = math.ceil(min(self.spent(), 1) * _MOST_PREVIEWS) * 100 // _MOST_PREVIEWS
             self.task.preview(model).save(self.folder / "samples" / f"{percent:03}-percent.png")
+            self.no_preview_before = began + _TRAINING_PER_PREVIEW * (time.monotonic() - began)
         reports.write_metrics(self.folder, self.record.history)
         reports.plot_losses(self.folder, self.record.history)
         self.reported = time.monotonic()

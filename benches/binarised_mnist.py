@@ -1,0 +1,24 @@
+"""Trains on MNIST with each pixel drawn once as 0 or 1, in proportion to its brightness, and prints the test nats."""
+
+import argparse
+
+import numpy as np
+
+import pixelrs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", nargs="?", default="mnist", help="the built-in set, or a folder of its files")
+    parser.add_argument("--minutes", type=float, default=3.0)
+    arguments = parser.parse_args()
+
+    rng = np.random.default_rng(0)
+    grey = (pixelrs.read_data(arguments.data, split=split).images for split in ("train", "test"))
+    train, test = (rng.integers(255, size=images.shape, dtype=np.uint8) < images for images in grey)
+    model = pixelrs.train_pixelcnn(train, levels=2, minutes=arguments.minutes)
+    print(f"{-model.log_prob(test).mean():.2f} nats after {model.history[-1]['epoch']:.1f} epochs")
+
+
+if __name__ == "__main__":
+    main()

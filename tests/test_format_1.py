@@ -1,0 +1,39 @@
+"""Files of format version 1, which every later release must open whole. Never regenerate them.
+
+`expected.npz` holds what the release that wrote them computed.
+"""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pixelrs
+
+FOLDER = Path(__file__).parent / "format_1"
+IMAGES = (np.arange(4 * 4 * 4 * 3) * 7 % 11 % 4).astype(np.uint8).reshape(4, 4, 4, 3)
+RUN = {"levels": 4, "channels": 6, "layers": 2, "steps": 6, "precision": "fp32", "device": "cpu", "progress": False}
+LABELS = ["cat", "dog"] * 2
+RESULTS = {
+    "run": lambda model: model.log_prob(IMAGES, LABELS),
+    "single-stack.safetensors": lambda model: model.log_prob(IMAGES, LABELS),
+    "masked-captions.safetensors": lambda model: model.log_prob(IMAGES, "red bird"),
+    "autoencoder.safetensors": lambda model: model.decoder.log_prob(IMAGES, model.encode(IMAGES)),
+    "text-encoder.safetensors": lambda model: model.encode("a red bird"),
+    "stackgan.safetensors": lambda model: np.mean(model.sample("a red bird", seed=0, precision="fp32"), axis=(1, 3)),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_stored_model_gives_its_first_results(name):
+    with np.load(FOLDER / "expected.npz") as expected:
+        found = RESULTS[name](pixelrs.load(FOLDER / name, device="cpu"))
+        np.testing.assert_allclose(found, expected[name], atol=0.05 if name.startswith("stackgan") else 1e-4)
+
+
+def test_a_run_that_stopped_halfway_resumes(tmp_path):
+    out = shutil.copytree(FOLDER / "run", tmp_path / "run")
+    before = pixelrs.load(out).history
+    after = pixelrs.train_pixelcnn(IMAGES, LABELS, out=out, **RUN).history
+    assert after[:3] == before and [row["step"] for row in after] == [1, 2, 3, 4, 5, 6]
