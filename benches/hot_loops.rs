@@ -74,7 +74,14 @@ fn sampler(criterion: &mut Criterion) {
 /// At the paper's sizes: 64 embeddings of 1,024 become conditions of 128, with their noise and KL term.
 fn conditioning_augmentation(criterion: &mut Criterion) {
     let (arch, recipe) = (stackgan::config::Arch::V1, Recipe::Paper);
-    let options = stackgan::recipe::Options { arch, recipe, size: 64, augment: true, colour_consistency: None };
+    let options = stackgan::recipe::Options {
+        arch,
+        recipe,
+        size: 64,
+        augment: true,
+        colour_consistency: None,
+        matching_weight: None,
+    };
     let (config, rng) = (options.config(Text::None), &mut random::stream(0, Purpose::Step, 0));
     let build = |scope: &Scope| Augmentation::new(scope, &config, 1024, Init::normal(0.02));
     let (augmentation, _) = Params::build(Source::Seed(0), Device::Cpu, build).unwrap();

@@ -182,7 +182,8 @@ def compare_step(config, asked, colour_weight, seed, folder):
     loss = sum(critic.generator_loss(fake, embeddings, mean) for (_, critic), fake in players)
     loss += colour_weight * sum(map(reference.colour_change, fakes, fakes[1:]))
     if embeddings is not None and config["augment"]:
-        loss += reference.KL_WEIGHTS[config["recipe"]] * generator.ca_net.divergence()
+        branches = len(players) if config["recipe"] == "fast" else 1
+        loss += branches * reference.KL_WEIGHTS[config["recipe"]] * generator.ca_net.divergence()
     assert metrics["generator_loss"] == pytest.approx(loss.item(), rel=2e-5, abs=1e-6)
     loss.backward(inputs=list(generator.parameters()))
     found, expected = (without_z_weights(config, each) for each in (of_generator, gradients_of(generator)))

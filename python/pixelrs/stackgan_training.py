@@ -38,6 +38,7 @@ def train_stackgan(
     recipe: str = "fast",
     augment: bool = True,
     colour_consistency: float | None = None,
+    matching_weight: float | None = None,
     start: StackGAN | str | os.PathLike[str] | None = None,
     epochs: float | None = None,
     steps: int | None = None,
@@ -65,6 +66,8 @@ def train_stackgan(
         recipe: "fast", or "paper" for the published sizes, losses and schedule.
         augment: Whether to use Conditioning Augmentation.
         colour_consistency: The weight of StackGAN++'s loss on colour changes between sizes.
+        matching_weight: How hard the fast recipe holds images to their captions; 0.2 by default. Less gives more
+            variety.
         start: A model, or its path, to fine-tune or to extend to a larger `size`. It keeps its own network and text
             encoder. Its discriminators are not stored, so they start afresh.
         validation: Held-out data on which the losses are logged. They say too little to pick the best model by.
@@ -74,9 +77,14 @@ def train_stackgan(
     run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
     if whole("size", size) not in SIZES:
         raise ValueError(f"size must be 64, 128 or 256, not {size}")
-    weight = None if colour_consistency is None else number("colour_consistency", colour_consistency, allow_zero=True)
     options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, text.RECIPES), "size": size}
-    options |= {"augment": bool(augment), "colour_consistency": weight}
+    weights = {"colour_consistency": colour_consistency, "matching_weight": matching_weight}
+    options |= {
+        name: None if weight is None else number(name, weight, allow_zero=True) for name, weight in weights.items()
+    }
+    options |= {"augment": bool(augment)}
+    if matching_weight is not None and start is None and recipe != "fast":
+        raise ValueError('only recipe="fast" has a matching_weight')
     start = StackGAN._as_start(start)
 
     def read(source: Source, split: str = "val") -> Data:

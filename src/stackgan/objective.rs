@@ -110,10 +110,17 @@ impl Adversarial {
             ));
         }
 
+        ensure!(
+            options.matching_weight.is_none() || config.recipe == Recipe::Fast,
+            "only the fast recipe has a matching_weight"
+        );
         let sizes = config.sizes();
         let stages = if config.arch == Arch::V1 { sizes.len() - 1 } else { 0 }..=sizes.len() - 1;
         let critics = Params::build(Source::Seed(!run.seed), device, |scope| {
-            sizes[stages.clone()].iter().map(|&size| critic::new(&scope.at(size), config, size)).collect()
+            sizes[stages.clone()]
+                .iter()
+                .map(|&size| critic::new(&scope.at(size), config, size, options.matching_weight))
+                .collect()
         })?;
         let mut training = recipe::training(config, size[0] as usize, run);
         training.colour_consistency = options.colour_consistency.unwrap_or(training.colour_consistency);

@@ -16,6 +16,8 @@ pub struct Options {
     pub augment: bool,
     /// The weight of StackGAN++'s colour consistency. The recipe's if absent.
     pub colour_consistency: Option<f64>,
+    /// The weight of the fast generator's contrastive loss.
+    pub matching_weight: Option<f64>,
 }
 
 impl Options {
@@ -74,5 +76,7 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
     let rate = run.rate.unwrap_or(4e-4);
     let pace = run.pace(examples, if run.device.is_cuda() { 64 } else { 8 }, Budget::Steps(40_000));
     let generator = Settings { average: Some(0.05), ..adam(rate) };
-    Training { pace, generator, critics: adam(5.0 * rate), divergence_weight: 0.4, colour_consistency }
+    // The branches' losses add up, so the KL term grows with their number.
+    let divergence_weight = 0.4 * if config.arch == Arch::V2 { config.sizes().len() as f64 } else { 1.0 };
+    Training { pace, generator, critics: adam(5.0 * rate), divergence_weight, colour_consistency }
 }

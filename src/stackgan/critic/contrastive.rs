@@ -15,8 +15,8 @@ use crate::stackgan::generator::series;
 
 /// Features at 128, 64, 32, 16, 8 and 4 pixels.
 const WIDTHS: [i64; 6] = [16, 16, 32, 64, 96, 192];
-/// Of the contrastive loss, for the discriminator and for the generator. More buys obedience with variety.
-const MATCHING_WEIGHTS: [f64; 2] = [0.2, 0.2];
+/// Of the discriminator's contrastive loss, and the default for the generator's.
+const MATCHING_WEIGHT: f64 = 0.2;
 
 pub struct Contrastive {
     trunk: Vec<Conv>,
@@ -24,10 +24,12 @@ pub struct Contrastive {
     heads: Vec<Linear>,
     /// For each weight, an estimate of its leading right singular vector.
     directions: Vec<Tensor>,
+    /// Of the generator's contrastive loss. More buys obedience with variety.
+    matching_weight: f64,
 }
 
 impl Contrastive {
-    pub fn new(scope: &Scope, config: &Config, size: i64) -> Result<Self> {
+    pub fn new(scope: &Scope, config: &Config, size: i64, matching_weight: Option<f64>) -> Result<Self> {
         let widths = [&[3], &WIDTHS[WIDTHS.len() - (size / 4).ilog2() as usize..]].concat();
         let outputs: Vec<i64> = std::iter::once(1).chain(config.text.size()).collect();
         let head = |(k, &outputs): (usize, &i64)| {
@@ -37,6 +39,7 @@ impl Contrastive {
             scope.at("directions").get(&k.to_string(), &[width], Init::normal(1.0), Role::Statistic)
         };
         Ok(Self {
+            matching_weight: matching_weight.unwrap_or(MATCHING_WEIGHT),
             trunk: series(
                 &scope.at("trunk"),
                 widths.windows(2).map(|pair| Spec::biased(Shape::Down, pair[0], pair[1], Activation::Leaky)),
@@ -80,7 +83,7 @@ impl Critic for Contrastive {
         let hinge = ((1f64 - &scores[0]).relu() + (&scores[1] + 1.0).relu()).mean(None);
         let matching =
             captions.map(|captions| nn::contrastive_loss(&outputs[1].narrow(0, 0, count), captions.embeddings));
-        matching.into_iter().fold(hinge, |loss, matching| loss + matching * MATCHING_WEIGHTS[0])
+        matching.into_iter().fold(hinge, |loss, matching| loss + matching * MATCHING_WEIGHT)
     }
 
     fn generator_loss(&self, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
@@ -89,7 +92,7 @@ impl Critic for Contrastive {
         matching
             .into_iter()
             .fold(-scores(&outputs, captions.map(|captions| captions.embeddings)).mean(None), |loss, matching| {
-                loss + matching * MATCHING_WEIGHTS[1]
+                loss + matching * self.matching_weight
             })
     }
 }

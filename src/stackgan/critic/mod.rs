@@ -26,9 +26,9 @@ pub trait Critic: Send {
     fn generator_loss(&self, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor;
 }
 
-pub fn new(scope: &Scope, config: &Config, size: i64) -> Result<Box<dyn Critic>> {
+pub fn new(scope: &Scope, config: &Config, size: i64, matching_weight: Option<f64>) -> Result<Box<dyn Critic>> {
     Ok(match config.recipe {
-        Recipe::Fast => Box::new(contrastive::Contrastive::new(scope, config, size)?),
+        Recipe::Fast => Box::new(contrastive::Contrastive::new(scope, config, size, matching_weight)?),
         Recipe::Paper => Box::new(published::Published::new(scope, config, size)?),
     })
 }
