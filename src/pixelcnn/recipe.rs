@@ -66,6 +66,8 @@ impl Options {
         // Each group of features needs a useful width of its own.
         let groups = if head == Head::Softmax { colours } else { 1 };
         let channels = self.channels.unwrap_or(channels.max(16 * groups));
+        // Digits gain from seeing far, and photographs from seeing their nearest pixels in every layer.
+        let is_dilated = arch == Arch::Gated && colours == 1;
         let embedding = match levels {
             257.. if head == Head::Softmax => 32,
             _ if is_tutorial || head == Head::Logistic => 0,
@@ -81,7 +83,7 @@ impl Options {
             channels,
             layers: self.layers.unwrap_or(layers),
             kernel: self.kernel.unwrap_or(if is_tutorial { 7 } else { 3 }),
-            dilations: self.dilations.clone().unwrap_or(if arch == Arch::Gated { vec![1, 2, 4, 1] } else { vec![1] }),
+            dilations: self.dilations.clone().unwrap_or(if is_dilated { vec![1, 2, 4, 1] } else { vec![1] }),
             head_channels: self.head_channels.unwrap_or(if is_tutorial { 0 } else { 2 * channels }),
             mixtures: self.mixtures.unwrap_or(10),
             embedding: self.embedding.unwrap_or(embedding),
