@@ -14,6 +14,7 @@ from baselines.single_stack import KERNEL, SingleStack
 from pixelrs import _native
 
 GREY = (SIDE, SIDE, 1)
+_AS_THE_BASELINE = {"embedding": 0, "head_channels": 0, "dilations": [1]}
 
 
 def run_options(batch: int, precision: str) -> str:
@@ -38,12 +39,6 @@ class Network:
     def __str__(self) -> str:
         return f"`{self.arch}` {self.channels}x{self.layers}"
 
-    @property
-    def caveat(self) -> str:
-        if self.arch == "single-stack":
-            return "Both sides have the same network."
-        return "pixelrs has its default input embedding and hidden head, so it does more arithmetic than PyTorch."
-
     def baseline(self, tuned: bool) -> PixelCnn:
         build: Callable[[bool, int, int], PixelCnn] = SingleStack if self.arch == "single-stack" else Gated
         return build(tuned, self.channels, self.layers)
@@ -52,7 +47,15 @@ class Network:
         self, batch: int, precision: str, shape: tuple[int, int, int] = GREY, head: str = "softmax"
     ) -> _native.Trainer:
         kernel = KERNEL if self.arch == "single-stack" else 3
-        options = {"arch": self.arch, "head": head, "channels": self.channels, "layers": self.layers, "kernel": kernel}
+        options: dict[str, object] = {
+            "arch": self.arch,
+            "head": head,
+            "channels": self.channels,
+            "layers": self.layers,
+            "kernel": kernel,
+        }
+        if shape[2] == 1:
+            options |= _AS_THE_BASELINE
         condition = {"kind": "classes", "labels": list(range(CLASSES))}
         return _native.Trainer.pixelcnn(
             run_options(batch, precision),

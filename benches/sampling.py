@@ -32,7 +32,9 @@ def grey(network: Network, many: int, settings: Settings) -> Table:
         took["Usual (naive)"] *= SIDE * SIDE
         floor = floor_share(count * multiply_adds(model), "fp32", took["pixelrs"])
         rows.append(comparison(images(count), took) | floor)
-    return Table(f"Sampling {network}", f"Grey {SIDE}x{SIDE}, all in fp32. {network.caveat} {_NAIVE}", rows)
+    return Table(
+        f"Sampling {network}", f"Grey {SIDE}x{SIDE}, all in fp32. Both sides have the same network. {_NAIVE}", rows
+    )
 
 
 def colour(settings: Settings) -> Table:

@@ -29,7 +29,7 @@ def speed(settings: Settings) -> Table:
         rows.append(comparison(f"{network}, {images(count)}", took) | floor)
     method = (
         f"`log_prob`, all in fp32. pixelrs is timed once, after a warm-up. PyTorch is timed on {subset} images and "
-        f"scaled up, at the faster of the batch sizes {_BASELINE_BATCHES}. With `gated`, {_SMALL.caveat}"
+        f"scaled up, at the faster of the batch sizes {_BASELINE_BATCHES}."
     )
     return Table("Scoring", method, rows)
 

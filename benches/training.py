@@ -29,7 +29,7 @@ def speed(network: Network, settings: Settings) -> Table:
         floor = floor_share(arithmetic, precision, seconds["pixelrs"])
         rows.append(comparison(f"step of {batch}, {precision}", seconds) | floor)
     method = (
-        f"Forward pass, backward pass and optimiser. {network.caveat} Usual PyTorch is always in fp32; "
+        "Forward pass, backward pass and optimiser, on the same network. Usual PyTorch is always in fp32; "
         "in a bf16 row, the others are the faster of bf16 and fp32."
     )
     return Table(f"Training {network}", method, rows)
