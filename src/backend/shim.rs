@@ -101,10 +101,11 @@ pub unsafe fn adopt<T: Send>(data: *mut c_void, shape: &[i64], kind: Kind, owner
 }
 
 type Gradients = Vec<Option<Tensor>>;
+type Backward = dyn Fn(&Tensor, &[bool]) -> Gradients + Send;
 
 struct Recorded {
     inputs: usize,
-    backward: Box<dyn Fn(&Tensor, &[bool]) -> Gradients + Send>,
+    backward: Box<Backward>,
 }
 
 /// Makes `output` differentiable, once. `backward(upstream, wanted)` returns one gradient per input.

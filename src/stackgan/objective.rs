@@ -180,10 +180,10 @@ impl Objective for Adversarial {
             (drawn.condition.as_ref().map(|condition| &condition.mean), || self.critics.0.iter().zip(&drawn.images));
         let captions = embeddings.as_ref().zip(mean).map(|(embeddings, mean)| Captions { embeddings, mean });
 
-        let own = |(critic, fake): (&Box<dyn Critic>, &Tensor)| {
-            critic.own_loss(&shrunk(&real, size / fake.size()[1]), &fake.detach(), captions, precision)
-        };
-        let loss: Tensor = players().map(own).sum();
+        let real_like = |fake: &Tensor| shrunk(&real, size / fake.size()[1]);
+        let loss: Tensor = players()
+            .map(|(critic, fake)| critic.own_loss(&real_like(fake), &fake.detach(), captions, precision))
+            .sum();
         step.minimise(&mut self.critic_optimiser, &loss);
         step.log("discriminator_loss", &loss);
 

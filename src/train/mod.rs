@@ -102,10 +102,13 @@ pub struct Step<'a> {
     action: Action<'a>,
 }
 
+/// Replaces a gradient with its sum over all processes.
+pub type AllReduce<'a> = &'a dyn Fn(&Tensor);
+
 /// What a step does with each loss.
 enum Action<'a> {
     /// With the share of the batch that this process holds, if there are others.
-    Update(Option<(f64, &'a dyn Fn(&Tensor))>),
+    Update(Option<(f64, AllReduce<'a>)>),
     Inspect(&'a mut Vec<Tensors>),
     Nothing,
 }
@@ -156,8 +159,8 @@ impl Trainer {
         self.steps += 1;
     }
 
-    /// As `step`, on this process's part of the batch. `all_reduce` replaces a gradient with its sum over all processes.
-    pub fn step_together(&mut self, spent: f64, all_reduce: &dyn Fn(&Tensor)) {
+    /// As `step`, on this process's part of the batch.
+    pub fn step_together(&mut self, spent: f64, all_reduce: AllReduce) {
         let share = self.own_rows().len() as f64 / self.objective.pace().batch_size as f64;
         self.run_step(spent, Action::Update(Some((share, all_reduce))));
         self.steps += 1;

@@ -114,9 +114,8 @@ impl Kernel for WeightGradient<'_> {
                 machine.vectorize(
                     #[inline(always)]
                     || {
-                        let rows = (y < height * step)
-                            .then(|| pair(fine, group, y, fine_width * channels))
-                            .unwrap_or_default();
+                        let rows =
+                            if y < height * step { pair(fine, group, y, fine_width * channels) } else { [0..0, 0..0] };
                         let [first, second] = rows.map(|row| fine.get(row).unwrap_or(&[]));
                         for (x, target) in target.chunks_exact_mut(pixel_words).enumerate() {
                             let start = x.checked_sub(border).map_or(usize::MAX, |x| x * channels);

@@ -166,7 +166,7 @@ impl Kernel for Apply<'_> {
 
         // A job is some lines of sites, counted through the batch, and one row of output phases.
         let lines = (4 * BAND).div_ceil(sites[1]).min((count * sites[0] * spacing).div_ceil(threads::count()));
-        let mut jobs: Vec<(usize, usize, Vec<&mut [M::Element]>)> = Vec::new();
+        let mut jobs: Vec<(usize, usize, Vec<_>)> = Vec::new();
         for (index, row) in values_mut::<M::Element>(&mut output).chunks_mut(size[1] * features).enumerate() {
             let (line, phase) = (index / spacing, index % spacing);
             if line % lines == 0 {

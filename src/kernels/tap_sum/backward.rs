@@ -10,7 +10,7 @@ use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
 use crate::kernels::activation::Activation;
 use crate::kernels::matmul::Panels;
-use crate::kernels::{Tap, last, part, split};
+use crate::kernels::{last, part, split};
 
 pub struct Backward<'a> {
     pub sum: &'a TapSum,
@@ -50,8 +50,11 @@ impl Kernel for Backward<'_> {
         };
         let adjoints: Vec<_> =
             sum.terms.iter().enumerate().map(|(k, term)| wanted[2 * k].then(|| adjoint(term))).collect();
-        let inputs: Vec<(&[M::Element], &[Tap], usize)> =
-            sum.terms.iter().map(|term| (values(&term.input), &term.taps[..], last(&term.input))).collect();
+        let inputs: Vec<_> = sum
+            .terms
+            .iter()
+            .map(|term| (values::<M::Element>(&term.input), &term.taps[..], last(&term.input)))
+            .collect();
         let mut of_inputs: Vec<Tensor> =
             (0..inputs.len()).map(|k| sum.empty(if wanted[2 * k] { inputs[k].2 } else { 0 }, kind)).collect();
         let mut of_sum = sum.empty(if addends > 0 && !is_identity { columns } else { 0 }, kind);
