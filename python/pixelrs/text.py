@@ -73,7 +73,8 @@ def train_text_encoder(
     run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
     options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, RECIPES)}
     options |= {"layers": None if layers is None else whole("layers", layers)}  # type: ignore[dict-item]
-    if start := TextEncoder._as_start(start):
+    start = TextEncoder._as_start(start)
+    if start:
         refuse_changes(train_text_encoder, start.config | {"layers": start.config["recurrent_layers"]}, options)
 
     def read(source: Source, split: str = "val") -> Data:
