@@ -132,7 +132,7 @@ def test_only_the_standard_inception_weights_earn_the_name_fid(model, own_images
 @pytest.mark.parametrize("package", ["torchmetrics", "timm"])
 def test_a_missing_package_names_the_extra(model, own_images, package, monkeypatch):
     monkeypatch.setitem(sys.modules, package, None)
-    with pytest.raises(ImportError, match=rf"{package}.*pixelrs\[metrics\]"):
+    with pytest.raises(ImportError, match=rf"{package}.*'metrics' extra: pip install .*{package}"):
         model.evaluate(own_images, EMBEDDINGS)
 
 

@@ -62,7 +62,7 @@ def test_bad_training_arguments_fail_before_anything_is_written(options, error, 
     [
         ({"n": 0}, ValueError, "n must be at least 1"),
         ({"n": 2.0}, TypeError, "n must be an integer"),
-        ({"n": 2**32}, ValueError, "number of images"),
+        ({"n": 2**32}, ValueError, "n must be at most"),
         ({"temperature": -1}, ValueError, "temperature"),
         ({"temperature": np.nan}, ValueError, "temperature"),
         ({"temperature": "hot"}, TypeError, "temperature"),
