@@ -26,6 +26,10 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[native.Checkpoint, Pa
     return native.Checkpoint.load(path), path
 
 
+def arrays_of(checkpoint: native.Checkpoint) -> dict[str, Array]:
+    return {name: np.asarray(tensor) for name, tensor in checkpoint.arrays().items()}
+
+
 class Model:
     """A trained model. Its weights never change, and several threads may use it.
 
@@ -63,7 +67,7 @@ class Model:
         return _rebuild, (type(self), self.config, self._arrays(), self.history, self.device)
 
     def _arrays(self) -> dict[str, Array]:
-        return {name: np.asarray(tensor) for name, tensor in self._checkpoint.arrays().items()}
+        return arrays_of(self._checkpoint)
 
     def _rebuilt(self, config: dict[str, Any], cuda: int | None = None) -> Self:
         """The same weights and history, under another configuration or on another device."""

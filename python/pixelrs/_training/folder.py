@@ -29,7 +29,7 @@ def fingerprint(*values: Any) -> str:
         if isinstance(value, Data):
             value = fingerprint(*vars(value).values())
         elif isinstance(value, Model):
-            value = fingerprint(value.config, *map(np.asarray, value._checkpoint.arrays().values()))
+            value = fingerprint(value.config, *value._arrays().values())
         elif isinstance(value, tuple) or (isinstance(value, list) and value and hasattr(value[0], "__array__")):
             value = fingerprint(*value)
         elif hasattr(value, "__array__"):

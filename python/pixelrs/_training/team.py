@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from .._extension import native
+from .._model import arrays_of
 
 T = TypeVar("T")
 
@@ -66,8 +67,7 @@ class SharedTrainer:
         return metrics
 
     def resume(self, state: native.Checkpoint) -> None:
-        arrays = {name: np.asarray(tensor) for name, tensor in state.arrays().items()}
-        self._order("_resume", *state.describe()[:2], arrays)
+        self._order("_resume", *state.describe()[:2], arrays_of(state))
 
     def lead(self, work: Callable[[], T]) -> T:
         """Runs `work` on the first process alone. Every process gets its result or its exception."""
