@@ -70,19 +70,26 @@ impl<S: Simd> Lanes<S> {
         self.0.reduce_max_f32s(self.1)
     }
 
-    /// e^x to fp32 rounding, with x clamped to [-60, 60] so that later products stay clear of subnormals.
+    /// e^x, with x clamped to [-40, 40] so that products of two stay clear of overflow and subnormals.
     #[inline(always)]
     pub fn exp(self) -> Self {
+        self.exp_from(0)
+    }
+
+    /// As `exp`, leaving out the series' `skipped` smallest terms. None is exact in fp32, and three in bf16.
+    #[inline(always)]
+    fn exp_from(self, skipped: usize) -> Self {
         // Adding this rounds to an integer n, and leaves n + 127, the exponent bits of 2^n, at the low end.
         const ROUND: f32 = 12_582_912.0 + 127.0;
         const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+        const TERMS: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
         let simd = self.0;
-        let x = Self(simd, simd.min_f32s(self.splat(60.0).1, self.1)).max(self.splat(-60.0));
+        let x = Self(simd, simd.min_f32s(self.splat(40.0).1, self.1)).max(self.splat(-40.0));
         let rounded = x.mul_add(self.splat(std::f32::consts::LOG2_E), self.splat(ROUND));
         let n = rounded - ROUND;
         let rest = n.mul_add(self.splat(-LN_2[1]), n.mul_add(self.splat(-LN_2[0]), x));
-        let mut series = self.splat(1.0 / 720.0);
-        for term in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        let mut series = self.splat(TERMS[skipped]);
+        for &term in &TERMS[skipped + 1..] {
             series = series.mul_add(rest, self.splat(term));
         }
         let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded.1), simd.splat_u32s(23));
@@ -92,11 +99,6 @@ impl<S: Simd> Lanes<S> {
     #[inline(always)]
     pub fn sigmoid(self) -> Self {
         self.splat(1.0) / ((self * -1.0).exp() + 1.0)
-    }
-
-    #[inline(always)]
-    pub fn tanh(self) -> Self {
-        self.splat(2.0) / ((self * -2.0).exp() + 1.0) - 1.0
     }
 }
 
@@ -139,6 +141,12 @@ pub trait Machine: Copy + Send + Sync {
             Some(full) => full.copy_from_slice(bytemuck::cast_slice(&[values.1])),
             None => self.simd().partial_store_f32s(target, values.1),
         }
+    }
+
+    /// e^x, as exactly as an element can hold it.
+    #[inline(always)]
+    fn exp(self, x: Lanes<Self::Simd>) -> Lanes<Self::Simd> {
+        x.exp_from(3 * (Self::PER_WORD - 1))
     }
 
     /// Where each vector of a `count`-long slice starts.

@@ -1,7 +1,7 @@
 //! What follows a layer's sum, one pixel at a time. Call these inside `Machine::vectorize`.
 
-use super::part_mut;
-use crate::backend::simd::Machine;
+use super::{part, part_mut};
+use crate::backend::simd::{Lanes, Machine};
 
 pub const LEAK: f32 = 0.2;
 
@@ -24,27 +24,50 @@ impl Activation {
         if matches!(self, Self::Glu | Self::Gate) { 2 } else { 1 }
     }
 
-    /// An activation of two halves leaves its two factors in `saved`, unless that is empty.
+    /// An activation of two halves leaves its sigmoids in `openings`, unless that is empty.
     #[inline(always)]
-    pub fn forward<M: Machine>(self, machine: M, sum: &[f32], out: &mut [M::Element], saved: &mut [M::Element]) {
-        let width = out.len();
-        for at in machine.starts(width) {
-            let first = machine.load_f32(&sum[at..]);
-            let value = match self {
-                Self::Identity => first,
-                Self::Relu => first.max(machine.splat(0.0)),
-                Self::Leaky => first.max(first * LEAK),
-                Self::Glu | Self::Gate => {
-                    let value = if self == Self::Gate { first.tanh() } else { first };
-                    let opening = machine.load_f32(&sum[width + at..]).sigmoid();
-                    if !saved.is_empty() {
-                        machine.store(&mut saved[at..width], value);
-                        machine.store(&mut saved[width + at..], opening);
+    pub fn forward<M: Machine>(self, machine: M, sum: &[f32], out: &mut [M::Element], openings: &mut [M::Element]) {
+        let (width, one) = (out.len(), machine.splat(1.0));
+        match self {
+            Self::Identity => map(
+                machine,
+                sum,
+                out,
+                #[inline(always)]
+                |x| x,
+            ),
+            Self::Relu => map(
+                machine,
+                sum,
+                out,
+                #[inline(always)]
+                |x| x.max(machine.splat(0.0)),
+            ),
+            Self::Leaky => map(
+                machine,
+                sum,
+                out,
+                #[inline(always)]
+                |x| x.max(x * LEAK),
+            ),
+            Self::Glu | Self::Gate => {
+                for at in machine.starts(width) {
+                    let first = machine.load_f32(&sum[at..]);
+                    let closing = machine.exp(machine.load_f32(&sum[width + at..]) * -1.0) + 1.0;
+                    // tanh is a fraction too, so one division serves both.
+                    let (above, below) = if self == Self::Gate {
+                        let decay = machine.exp(first * -2.0);
+                        (one - decay, one + decay)
+                    } else {
+                        (first, one)
+                    };
+                    let share = one / (closing * below);
+                    if !openings.is_empty() {
+                        machine.store(&mut openings[at..], below * share);
                     }
-                    value * opening
+                    machine.store(&mut out[at..], above * share);
                 }
-            };
-            machine.store(&mut out[at..], value);
+            }
         }
     }
 
@@ -56,64 +79,94 @@ impl Activation {
         sums: &[f32],
         width: usize,
         out: &mut [M::Element],
-        saved: &mut [M::Element],
+        openings: &mut [M::Element],
     ) {
         // With one half and no padding, all the rows are one.
         let width = if self.halves() == 1 && width.is_multiple_of(M::LANES) { out.len() } else { width };
-        let columns = width * self.halves() as usize;
-        let kept = if saved.is_empty() { 0 } else { columns };
-        for (row, (sum, out)) in
-            sums.chunks(columns.next_multiple_of(M::LANES)).zip(out.chunks_exact_mut(width)).enumerate()
-        {
-            self.forward(machine, sum, out, part_mut(saved, row, kept));
+        let (stride, kept) =
+            ((width * self.halves() as usize).next_multiple_of(M::LANES), if openings.is_empty() { 0 } else { width });
+        for (row, (sum, out)) in sums.chunks(stride).zip(out.chunks_exact_mut(width)).enumerate() {
+            self.forward(machine, sum, out, part_mut(openings, row, kept));
         }
     }
 
-    /// `backward` over rows of `width` outputs.
-    #[inline(always)]
-    pub fn backward_rows<M: Machine>(
-        self,
-        machine: M,
-        upstream: &[M::Element],
-        width: usize,
-        saved: &[M::Element],
-        out: &mut [M::Element],
-    ) {
-        let width = if self.halves() == 1 { upstream.len() } else { width };
-        let columns = width * self.halves() as usize;
-        for ((upstream, saved), out) in
-            upstream.chunks_exact(width).zip(saved.chunks_exact(columns)).zip(out.chunks_exact_mut(columns))
-        {
-            self.backward(machine, upstream, saved, out);
-        }
-    }
-
-    /// The gradient of the sum. `saved` is the two factors, or else the output.
+    /// The gradient of the sums behind rows of `width` outputs. `saved` is those outputs and their openings.
     #[inline(always)]
     pub fn backward<M: Machine>(
         self,
         machine: M,
         upstream: &[M::Element],
-        saved: &[M::Element],
+        width: usize,
+        [outputs, openings]: [&[M::Element]; 2],
         out: &mut [M::Element],
     ) {
-        let (width, one) = (upstream.len(), machine.splat(1.0));
-        for at in machine.starts(width) {
-            let upstream = machine.load(&upstream[at..]);
-            match self {
-                Self::Identity => machine.store(&mut out[at..], upstream),
-                Self::Relu => machine.store(&mut out[at..], upstream.where_positive(machine.load(&saved[at..]))),
-                Self::Leaky => {
-                    let slope = machine.splat(1.0 - LEAK).where_positive(machine.load(&saved[at..])) + LEAK;
-                    machine.store(&mut out[at..], upstream * slope);
+        let leak = match self {
+            Self::Identity => return out.copy_from_slice(upstream),
+            Self::Relu => 0.0,
+            Self::Leaky => LEAK,
+            Self::Glu | Self::Gate => {
+                for (row, out) in out.chunks_exact_mut(2 * width).enumerate() {
+                    let [upstream, outputs, openings] =
+                        [part(upstream, row, width), part(outputs, row, width), part(openings, row, width)];
+                    for at in machine.starts(width) {
+                        let [upstream, output, opening] = [
+                            machine.load(&upstream[at..]),
+                            machine.load(&outputs[at..]),
+                            machine.load(&openings[at..]),
+                        ];
+                        // opening * (1 - tanh^2), where tanh is output / opening.
+                        let slope = if self == Self::Gate { opening - output * (output / opening) } else { opening };
+                        machine.store(&mut out[at..width], upstream * slope);
+                        machine.store(&mut out[width + at..], upstream * (output - output * opening));
+                    }
                 }
-                Self::Glu | Self::Gate => {
-                    let (value, opening) = (machine.load(&saved[at..]), machine.load(&saved[width + at..]));
-                    let slope = if self == Self::Gate { one - value * value } else { one };
-                    machine.store(&mut out[at..width], upstream * opening * slope);
-                    machine.store(&mut out[width + at..], upstream * opening * value * (one - opening));
-                }
+                return;
             }
+        };
+        for at in machine.starts(out.len()) {
+            let slope = machine.splat(1.0 - leak).where_positive(machine.load(&outputs[at..])) + leak;
+            machine.store(&mut out[at..], machine.load(&upstream[at..]) * slope);
+        }
+    }
+}
+
+#[inline(always)]
+fn map<M: Machine>(
+    machine: M,
+    sum: &[f32],
+    out: &mut [M::Element],
+    function: impl Fn(Lanes<M::Simd>) -> Lanes<M::Simd>,
+) {
+    let (whole, rest) = out.split_at_mut(out.len() / M::LANES * M::LANES);
+    for (out, sum) in whole.chunks_exact_mut(M::LANES).zip(sum.chunks_exact(M::LANES)) {
+        machine.store(out, function(machine.load_f32(sum)));
+    }
+    if !rest.is_empty() {
+        machine.store(rest, function(machine.load_f32(&sum[whole.len()..])));
+    }
+}
+
+/// Adds every row of `matrix` to `total`.
+#[inline(always)]
+pub fn add_rows<M: Machine>(machine: M, matrix: &[M::Element], total: &mut [f32]) {
+    const ROWS: usize = 8;
+    let columns = total.len();
+    let bands = matrix.chunks_exact(ROWS * columns);
+    for row in bands.remainder().chunks_exact(columns) {
+        for at in machine.starts(columns) {
+            let sum = machine.load_f32(&total[at..]) + machine.load(&row[at..]);
+            machine.store_f32(&mut total[at..], sum);
+        }
+    }
+    for band in bands {
+        for at in machine.starts(columns) {
+            // Lanes past the end of a row hold the next one's start, and are not stored.
+            let mut sum = machine.load(&band[at..]);
+            for row in 1..ROWS {
+                sum = sum + machine.load(&band[row * columns + at..]);
+            }
+            sum = sum + machine.load_f32(&total[at..]);
+            machine.store_f32(&mut total[at..], sum);
         }
     }
 }
@@ -142,7 +195,7 @@ pub fn total<M: Machine>(machine: M, values: &[f32]) -> f32 {
 pub fn exponentiate<M: Machine>(machine: M, logits: &mut [f32], sharpness: f32) -> f32 {
     let peak = largest(machine, logits);
     for at in machine.starts(logits.len()) {
-        let weight = ((machine.load_f32(&logits[at..]) - peak) * sharpness).exp();
+        let weight = machine.exp((machine.load_f32(&logits[at..]) - peak) * sharpness);
         machine.store_f32(&mut logits[at..], weight);
     }
     peak

@@ -78,24 +78,23 @@ impl Panels {
 
     /// As `of`, in this one's memory.
     pub fn fill<'a, M: Machine>(&mut self, machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>) {
-        let columns = self.columns;
-        let words = blocks.into_iter().flat_map(|block| block.chunks(M::PER_WORD * columns));
-        self.fill_rows(machine, &words.map(|rows| rows.split_at(columns)).collect::<Vec<_>>());
+        let runs = blocks.into_iter().map(|block| (block, block.get(self.columns..).unwrap_or(&[]))).collect::<Vec<_>>();
+        self.fill_pairs(machine, &runs, M::PER_WORD * self.columns);
     }
 
-    /// Packs one row of words from each pair of rows. See `Machine::words`.
-    pub fn fill_rows<M: Machine>(&mut self, machine: M, rows: &[Pair<M::Element>]) {
-        self.write_panels::<M>(rows.len(), |columns, panel| {
+    /// Packs rows of words from pairs of matrices, whose rows start `step` apart. See `Machine::words`.
+    pub fn fill_pairs<M: Machine>(&mut self, machine: M, runs: &[Pair<M::Element>], step: usize) {
+        let (columns, depth) = (self.columns, runs.iter().map(|run| run.0.len().div_ceil(step)).sum());
+        self.write_panels::<M>(depth, |own, panel| {
             machine.vectorize(
                 #[inline(always)]
                 || {
-                    for ((first, second), target) in rows.iter().zip(panel.chunks_exact_mut(columns.len())) {
-                        interleave(
-                            machine,
-                            &first[columns.start..],
-                            second.get(columns.start..).unwrap_or(&[]),
-                            target,
-                        );
+                    let (mut targets, live) = (panel.chunks_exact_mut(own.len()), own.end.min(columns));
+                    for (first, second) in runs {
+                        for (row, target) in (0..first.len()).step_by(step).zip(&mut targets) {
+                            let own = row + own.start..row + live;
+                            interleave(machine, &first[own.clone()], second.get(own).unwrap_or(&[]), target);
+                        }
                     }
                 },
             );
@@ -146,13 +145,18 @@ impl Panels {
     }
 }
 
-/// Two rows whose elements share words. The second is ignored in f32, and either may be empty for zeros.
+/// Two rows or matrices whose elements share words. The second is ignored in f32, and either may be empty for zeros.
 pub type Pair<'a, T> = (&'a [T], &'a [T]);
 
 /// Fills `target` with the words of a pair of rows.
 #[inline(always)]
 pub fn interleave<M: Machine>(machine: M, first: &[M::Element], second: &[M::Element], target: &mut [f32]) {
-    for at in machine.starts(target.len()) {
+    let whole = target.len().min(first.len()).min(second.len()) / M::LANES * M::LANES;
+    let pairs = first.chunks_exact(M::LANES).zip(second.chunks_exact(M::LANES));
+    for ((first, second), target) in pairs.zip(target.chunks_exact_mut(M::LANES)) {
+        machine.store_f32(target, machine.words(first, second));
+    }
+    for at in (whole..target.len()).step_by(M::LANES) {
         let words = machine.words(first.get(at..).unwrap_or(&[]), second.get(at..).unwrap_or(&[]));
         machine.store_f32(&mut target[at..], words);
     }
@@ -168,16 +172,34 @@ pub fn spread<T: Copy>(source: &[T], length: usize, target: &mut [T], stride: us
     }
 }
 
-/// Adds `rows` of the product of `gather` (over `words`) and `right` to `sums`, `[rows.len(), right.stride]`.
+/// Where a product goes.
+pub struct Sums<'a> {
+    pub values: &'a mut [f32],
+    /// From one row to the next: at least the right matrix's `stride`.
+    pub stride: usize,
+    /// One row that every sum starts from. Without it, the product is added to `values`.
+    pub start: Option<&'a [f32]>,
+}
+
+impl<'a> Sums<'a> {
+    pub fn added_to(values: &'a mut [f32], stride: usize) -> Self {
+        Self { values, stride, start: None }
+    }
+}
+
+/// `rows` of the product of `gather` (over `words`) and `right`.
 pub fn multiply<M: Machine>(
     machine: M,
     words: &[f32],
     gather: &Gather,
     rows: Range<usize>,
     right: &Panels,
-    sums: &mut [f32],
+    Sums { values: sums, stride, start }: Sums,
 ) {
-    assert!(gather.extent <= words.len() && rows.end <= gather.rows && sums.len() >= rows.len() * right.stride);
+    assert!(
+        gather.extent <= words.len() && rows.end <= gather.rows && start.is_none_or(|row| row.len() >= right.stride)
+    );
+    assert!(stride >= right.stride && sums.len() + stride >= rows.len() * stride + right.stride);
     assert!(gather.lengths.iter().sum::<usize>() == right.depth && right.stride.is_multiple_of(M::LANES));
     let roomy = panel_vectors::<M>() == 4;
     for panel in panels::<M>(right.stride) {
@@ -189,8 +211,9 @@ pub fn multiply<M: Machine>(
                 gather,
                 row,
                 panel: &right.words[panel.start * right.depth..][..panel.len() * right.depth],
-                sums: &mut sums[(row - rows.start) * right.stride + panel.start..],
-                stride: right.stride,
+                sums: &mut sums[(row - rows.start) * stride + panel.start..],
+                stride,
+                start: start.map(|row| &row[panel.start..]),
             };
             // Narrow panels take more rows, to keep enough independent sums in flight.
             row += match (vectors, rows.end - row) {
@@ -214,6 +237,7 @@ struct Tile<'a> {
     panel: &'a [f32],
     sums: &'a mut [f32],
     stride: usize,
+    start: Option<&'a [f32]>,
 }
 
 impl Tile<'_> {
@@ -234,16 +258,17 @@ impl Tile<'_> {
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
     fn run<M: Machine, const ROWS: usize, const VECTORS: usize>(self, machine: M) -> usize {
-        let Tile { words, gather, row, panel, sums, stride } = self;
-        // SAFETY: `multiply` checked the gather against `words` and the panel's depth, and the size of `sums`.
+        let Tile { words, gather, row, panel, sums, stride, start } = self;
+        // SAFETY: `multiply` checked the gather against `words` and the panel's depth, and the sizes of `sums` and `start`.
         machine.vectorize(
             #[inline(always)]
             move || unsafe {
                 let mut tile = [[machine.splat(0.0); VECTORS]; ROWS];
+                let (first, spacing) = start.map_or((&*sums, stride), |row| (row, 0));
                 for r in 0..ROWS {
                     for v in 0..VECTORS {
-                        let at = r * stride + v * M::LANES;
-                        tile[r][v] = machine.load_f32(sums.get_unchecked(at..at + M::LANES));
+                        let at = r * spacing + v * M::LANES;
+                        tile[r][v] = machine.load_f32(first.get_unchecked(at..at + M::LANES));
                     }
                 }
                 let mut right = panel.as_ptr();

@@ -4,15 +4,15 @@
 use tch::{Kind, Tensor};
 
 use super::activation::Activation;
-use super::{last, part, part_mut};
+use super::last;
 use crate::backend::memory::{values, values_mut};
-use crate::backend::pool;
+use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine, Target};
 use crate::backend::{shim, threads};
 
-/// Rows in one item of parallel work: about 8,192 values, few enough to sum in f32.
+/// Rows in one item of parallel work: about 4,096 values, few enough to sum in f32 and to stay in cache.
 fn block_rows(columns: usize) -> usize {
-    (8192 / columns).max(1)
+    (4096 / columns).max(1)
 }
 
 /// `activation((x - mean) * inverse_deviation * weight + bias)`, with statistics taken from `x` itself.
@@ -120,12 +120,15 @@ struct Layer {
     activation: Activation,
 }
 
-/// `sum = row * scale + shift`
+/// `row * scale + shift` for each row of `x`, into rows that are padded to whole vectors.
 #[inline(always)]
-fn affine<M: Machine>(machine: M, row: &[M::Element], scale: &[f32], shift: &[f32], sum: &mut [f32]) {
-    for at in machine.starts(row.len()) {
-        let value = machine.load(&row[at..]).mul_add(machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
-        machine.store_f32(&mut sum[at..], value);
+fn affine<M: Machine>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32], sums: &mut [f32]) {
+    let (columns, stride) = (scale.len(), scale.len().next_multiple_of(M::LANES));
+    for at in machine.starts(columns) {
+        let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+        for (row, sum) in x.chunks_exact(columns).zip(sums.chunks_exact_mut(stride)) {
+            machine.store_f32(&mut sum[at..at + M::LANES], machine.load(&row[at..]).mul_add(scale, shift));
+        }
     }
 }
 
@@ -142,15 +145,13 @@ impl Kernel for &Layer {
             values::<M::Element>(&self.x).chunks(rows * columns).zip(values_mut(&mut output).chunks_mut(rows * width));
         threads::fold(
             blocks,
-            || vec![0.0; columns + M::LANES],
-            |sum, _, (x, output)| {
+            || Scratch::dirty(rows * columns.next_multiple_of(M::LANES)),
+            |sums, _, (x, output)| {
                 machine.vectorize(
                     #[inline(always)]
                     || {
-                        for (row, out) in x.chunks_exact(columns).zip(output.chunks_exact_mut(width)) {
-                            affine(machine, row, scale, shift, sum);
-                            activation.forward(machine, sum, out, &mut []);
-                        }
+                        affine(machine, x, scale, shift, sums);
+                        activation.forward_rows(machine, sums, width, output, &mut []);
                     },
                 );
             },
@@ -174,26 +175,22 @@ impl Kernel for Backward<'_> {
 
         // First the gradient of the normalised values, parked in `of_x`, and its sums.
         let blocks = x.chunks(rows * columns).zip(values_mut::<M::Element>(&mut of_x).chunks_mut(rows * columns));
-        let scratch =
-            || (Sums::new(columns), vec![0.0; columns + M::LANES], vec![bytemuck::Zeroable::zeroed(); width + columns]);
-        let shares = threads::fold(blocks, scratch, |(sums, sum, again), block, (x, gradient)| {
+        let scratch = || {
+            let again = vec![bytemuck::Zeroable::zeroed(); 2 * rows * width];
+            (Sums::new(columns), Scratch::dirty(rows * columns.next_multiple_of(M::LANES)), again)
+        };
+        let shares = threads::fold(blocks, scratch, |(sums, normal, again), block, (x, gradient)| {
             machine.vectorize(
                 #[inline(always)]
                 || {
-                    let (output, factors) = again.split_at_mut(width);
-                    for row in 0..x.len() / columns {
-                        if activation != Activation::Identity {
-                            affine(machine, part(x, row, columns), scale, shift, sum);
-                            activation.forward(machine, sum, output, factors);
-                        }
-                        let saved = if width == columns { &*output } else { &*factors };
-                        activation.backward(
-                            machine,
-                            part(upstream, block * rows + row, width),
-                            saved,
-                            part_mut(gradient, row, columns),
-                        );
+                    let count = x.len() / columns * width;
+                    let (output, openings) = again[..2 * count].split_at_mut(count);
+                    if activation != Activation::Identity {
+                        affine(machine, x, scale, shift, normal);
+                        activation.forward_rows(machine, normal, width, output, openings);
                     }
+                    let upstream = &upstream[block * rows * width..][..count];
+                    activation.backward(machine, upstream, width, [output, openings], gradient);
                     sums.add(machine, (gradient, &origin), (x, mean));
                 },
             );

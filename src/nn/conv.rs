@@ -179,11 +179,11 @@ mod tests {
     fn native_values_and_gradients_match_libtorch_on_every_machine() {
         compare_machines(|case, kind, target| {
             let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
-            let [n, h, w, inputs, outputs] = [6, 9, 12, 70, 70].map(|most| rng.random_range(1..=most));
+            let [n, h, w, inputs, outputs] = [6, 19, 16, 70, 70].map(|most| rng.random_range(1..=most));
             let (k, direction) =
                 [(1, Direction::Direct), (3, Direction::Direct), (4, Direction::Direct), (4, Direction::Adjoint)]
                     [case as usize % 4];
-            let inputs = if case % 7 == 0 { 32 } else { inputs };
+            let (inputs, outputs) = (if case % 7 == 0 { 32 } else { inputs }, if case % 9 == 1 { 3 } else { outputs });
             let size = if direction == Direction::Direct { [k, k, inputs, outputs] } else { [k, k, outputs, inputs] };
             let weight = leaves.normal(rng, &size, ((k * k * inputs) as f64).powf(-0.5), Kind::Float);
             let x = leaves.normal(rng, &[n, 2 * h, 2 * w, inputs], 1.0, kind);

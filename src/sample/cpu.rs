@@ -13,7 +13,7 @@ use crate::backend::pool::Scratch;
 use crate::backend::simd::{Float, Kernel, Machine, Target};
 use crate::backend::threads;
 use crate::error::Result;
-use crate::kernels::matmul::{Gather, Panels, multiply};
+use crate::kernels::matmul::{Gather, Panels, Sums, multiply};
 use crate::kernels::{Tap, part};
 use crate::nn::Activation;
 use crate::pixelcnn::graph::{MAP, PIXELS};
@@ -259,7 +259,7 @@ impl Block<'_> {
                         for (buffer, tap, length) in &op.runs {
                             gather.push(*length, rows.iter().map(|row| buffer.at(row, *tap)));
                         }
-                        multiply(machine, state, gather, 0..rows.len(), &op.weights, sums);
+                        multiply(machine, state, gather, 0..rows.len(), &op.weights, Sums::added_to(sums, stride));
                     }
                     for (row, sum) in rows.iter().zip(sums.chunks_exact(stride)) {
                         let out = &mut state[op.target.at(row, Tap::CENTRE)..][..op.width];

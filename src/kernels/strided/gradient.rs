@@ -2,13 +2,13 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Regions, stride_of};
+use super::{Regions, largest_divisor, stride_of};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
-use crate::kernels::activation::Activation;
-use crate::kernels::matmul::{Gather, Panels, interleave, multiply};
+use crate::kernels::activation::{Activation, add_rows};
+use crate::kernels::matmul::{Gather, Panels, Sums, interleave, multiply};
 use crate::kernels::{last, part, part_mut, split};
 
 pub struct ThroughActivation<'a> {
@@ -53,15 +53,18 @@ impl Kernel for ThroughActivation<'_> {
                             let row = |all| part(all, image * height + y, width * columns);
                             let mut of_row = row(upstream);
                             if !is_identity {
-                                activation.backward(machine, of_row, row(saved), part_mut(of_sum, y, width * columns));
-                                of_row = part(of_sum, y, width * columns);
+                                let out = part_mut(of_sum, y, width * columns);
+                                activation.backward(machine, of_row, columns, [row(saved), &[]], out);
+                                of_row = out;
                             }
-                            for (x, pixel) in of_row.chunks_exact(columns).enumerate().filter(|_| side > 0) {
-                                let total = part_mut(of_bias, regions.row(0, y, x), columns);
-                                for at in machine.starts(columns) {
-                                    let sum = machine.load_f32(&total[at..]) + machine.load(&pixel[at..]);
-                                    machine.store_f32(&mut total[at..], sum);
-                                }
+                            let pieces = match side {
+                                0 => &[][..],
+                                1 => &[0..width],
+                                _ => &[0..1, 1..width - 1, width - 1..width],
+                            };
+                            for piece in pieces {
+                                let total = part_mut(of_bias, regions.row(0, y, piece.start), columns);
+                                add_rows(machine, &of_row[piece.start * columns..piece.end * columns], total);
                             }
                         }
                     },
@@ -82,10 +85,6 @@ pub struct WeightGradient<'a> {
 
 /// Coarse pixels in one product: a panel of them fits the first-level cache.
 const DEPTH: usize = 128;
-
-fn largest_divisor(of: usize, most: usize) -> usize {
-    (1..=most.min(of)).rfind(|divisor| of.is_multiple_of(*divisor)).unwrap_or(1)
-}
 
 impl Kernel for WeightGradient<'_> {
     type Output = Tensor;
@@ -117,14 +116,15 @@ impl Kernel for WeightGradient<'_> {
                         let rows =
                             if y < height * step { pair(fine, group, y, fine_width * channels) } else { [0..0, 0..0] };
                         let [first, second] = rows.map(|row| fine.get(row).unwrap_or(&[]));
+                        let (left, rest) = target.split_at_mut(border * pixel_words);
+                        let (target, right) = rest.split_at_mut(fine_width * pixel_words);
+                        [left, right].into_iter().for_each(|edge| edge.fill(0.0));
+                        if pixel_words == channels {
+                            return interleave(machine, first, second, target);
+                        }
                         for (x, target) in target.chunks_exact_mut(pixel_words).enumerate() {
-                            let start = x.checked_sub(border).map_or(usize::MAX, |x| x * channels);
-                            interleave(
-                                machine,
-                                first.get(start..).unwrap_or(&[]),
-                                second.get(start..).unwrap_or(&[]),
-                                &mut target[..channels],
-                            );
+                            let [first, second] = [first, second].map(|row| row.get(x * channels..).unwrap_or(&[]));
+                            interleave(machine, first, second, &mut target[..channels]);
                         }
                     },
                 );
@@ -136,18 +136,19 @@ impl Kernel for WeightGradient<'_> {
         let lines = if rows == height { rows * largest_divisor(groups, DEPTH / (height * width)) } else { rows };
         let start_of = |line: usize| (line / height * fine_rows + line % height * step) * row_words;
         let chunks = threads::map((0..groups * height).step_by(lines), |first| {
-            let pixels = (first * width..(first + lines) * width).map(|pixel| {
-                let [first, second] = pair(coarse, pixel / (height * width), pixel % (height * width), columns);
+            let runs = (first..first + lines).step_by(rows).map(|line| {
+                let [first, second] = pair(coarse, line / height, line % height / rows, rows * width * columns);
                 (&coarse[first], coarse.get(second).unwrap_or(&[]))
             });
             let mut panels = Panels::new::<M>(columns);
-            panels.fill_rows(machine, &pixels.collect::<Vec<_>>());
+            panels.fill_pairs(machine, &runs.collect::<Vec<_>>(), columns);
             (start_of(first), panels)
         });
 
         let (stride, weight_rows) = (columns.next_multiple_of(M::LANES), kernel * kernel * channels);
         let block =
             weight_rows.div_ceil(threads::count() * weight_rows.div_ceil(192 * threads::count())).next_multiple_of(12);
+        let zeros = Scratch::zeros(stride);
         let mut sums = pool::tensor(&[kernel, kernel, channels, stride].map(|size| size as i64), Kind::Float);
         threads::fold(
             values_mut::<f32>(&mut sums).chunks_mut(block * stride),
@@ -161,8 +162,9 @@ impl Kernel for WeightGradient<'_> {
                 (0..lines)
                     .map(start_of)
                     .for_each(|start| gather.push(width, offsets.iter().map(|offset| start + offset)));
-                sums.fill(0.0);
+                let mut zeros = Some(&zeros[..]);
                 for (start, panels) in &chunks {
+                    let sums = Sums { values: sums, stride, start: zeros.take() };
                     multiply(machine, &paired[*start..], gather, 0..offsets.len(), panels, sums);
                 }
             },

@@ -8,15 +8,16 @@ use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
-use crate::kernels::activation::Activation;
-use crate::kernels::matmul::Panels;
+use crate::kernels::activation::{Activation, add_rows};
+use crate::kernels::matmul::{Panels, Sums};
 use crate::kernels::{last, part, split};
 
 pub struct Backward<'a> {
     pub sum: &'a TapSum,
     pub addends: usize,
     pub finish: &'a Finish,
-    pub saved: &'a Tensor,
+    /// The output, if an activation needs it, and what `Forward` saved.
+    pub saved: &'a [Tensor; 2],
     pub upstream: &'a Tensor,
     /// By operand.
     pub wanted: &'a [bool],
@@ -43,7 +44,8 @@ impl Kernel for Backward<'_> {
             Finish::Activate(activation) => (Some(*activation), values::<M::Element>(upstream), &[][..]),
             Finish::CrossEntropy(_) => (None, &[][..], values::<f32>(upstream)),
         };
-        let (is_identity, saved) = (activation == Some(Activation::Identity), values::<M::Element>(saved));
+        let (is_identity, saved) =
+            (activation == Some(Activation::Identity), saved.each_ref().map(values::<M::Element>));
 
         let adjoint = |term: &Term| {
             Convolution::adjoint(machine, shape, &term.taps, values(&term.weight.to_kind(kind).contiguous()))
@@ -86,22 +88,24 @@ impl Kernel for Backward<'_> {
                 machine.vectorize(
                     #[inline(always)]
                     || {
-                        let saved = part(saved, image, pixels * columns);
+                        let saved = saved.map(|all| part(all, image, all.len() / count));
                         match activation {
-                            Some(activation) => activation.backward_rows(
-                                machine,
-                                part(from_features, image, pixels * width),
-                                width,
-                                saved,
-                                of_sum,
-                            ),
-                            None => scale_groups(machine, saved, part(from_nats, image, pixels * width), of_sum),
+                            Some(activation) => {
+                                let upstream = part(from_features, image, pixels * width);
+                                activation.backward(machine, upstream, width, saved, of_sum);
+                            }
+                            None => scale_groups(machine, saved[1], part(from_nats, image, pixels * width), of_sum),
                         }
                     },
                 );
                 of_sum
             };
-            add_rows(machine, of_sum, of_bias);
+            if wanted[wanted.len() - 1] {
+                machine.vectorize(
+                    #[inline(always)]
+                    || add_rows(machine, of_sum, of_bias),
+                );
+            }
             for ((convolution, border), of_input) in adjoints.iter().zip(&mut worker.borders).zip(of_inputs) {
                 if let Some(convolution) = convolution {
                     let bordered = convolution.bordered::<M>(of_sum, border);
@@ -150,25 +154,6 @@ fn scale_groups<M: Machine>(machine: M, source: &[M::Element], factors: &[f32], 
     }
 }
 
-/// Adds every row of `matrix` to `total`.
-fn add_rows<M: Machine>(machine: M, matrix: &[M::Element], total: &mut [f32]) {
-    let columns = total.len();
-    machine.vectorize(
-        #[inline(always)]
-        || {
-            for band in matrix.chunks(BAND * columns) {
-                for at in machine.starts(columns) {
-                    let mut sum = machine.load_f32(&total[at..]);
-                    for row in band.chunks(columns) {
-                        sum = sum + machine.load(&row[at..]);
-                    }
-                    machine.store_f32(&mut total[at..], sum);
-                }
-            }
-        },
-    );
-}
-
 /// One convolution alone, into `out`.
 fn convolve<M: Machine>(
     machine: M,
@@ -180,10 +165,11 @@ fn convolve<M: Machine>(
 ) {
     let channels = out.len() / pixels;
     let stride = channels.next_multiple_of(M::LANES);
-    sums.reserve(BAND * stride);
+    sums.reserve((BAND + 1) * stride);
+    let (zeros, sums) = sums.split_at_mut(stride);
+    zeros.fill(0.0);
     for (band, out) in bands(pixels).zip(out.chunks_mut(BAND * channels)) {
-        sums[..BAND * stride].fill(0.0);
-        convolution.add_to(machine, bordered, band, sums);
+        convolution.multiply(machine, bordered, band, Sums { values: sums, stride, start: Some(zeros) });
         machine.vectorize(
             #[inline(always)]
             || Activation::Identity.forward_rows(machine, sums, channels, out, &mut []),

@@ -6,7 +6,7 @@ use bytemuck::cast_slice_mut;
 
 use crate::backend::pool::Scratch;
 use crate::backend::simd::Machine;
-use crate::kernels::matmul::{Gather, Panels, interleave, multiply, spread};
+use crate::kernels::matmul::{Gather, Panels, Sums, interleave, multiply, spread};
 use crate::kernels::{Reach, Tap};
 
 #[derive(Clone, Copy)]
@@ -80,8 +80,8 @@ impl Convolution {
         scratch
     }
 
-    /// Adds the outputs at `pixels` to `sums`, whose rows are padded to whole vectors.
-    pub fn add_to<M: Machine>(&self, machine: M, bordered: &[f32], pixels: Range<usize>, sums: &mut [f32]) {
+    /// The outputs at `pixels`.
+    pub fn multiply<M: Machine>(&self, machine: M, bordered: &[f32], pixels: Range<usize>, sums: Sums) {
         multiply(machine, bordered, &self.gather, pixels, &self.weights, sums);
     }
 }
@@ -168,6 +168,13 @@ impl WeightGradient {
         let is_short = top + band_rows::<M>(width).min(height) > height;
         let words = &self.words[Self::at::<M>(top, 0, self.columns) * channels..];
         let rows = 0..self.sums.len() / upstream.stride;
-        multiply(machine, words, &self.gathers[usize::from(is_short)], rows, upstream, &mut self.sums);
+        multiply(
+            machine,
+            words,
+            &self.gathers[usize::from(is_short)],
+            rows,
+            upstream,
+            Sums::added_to(&mut self.sums, upstream.stride),
+        );
     }
 }

@@ -8,7 +8,8 @@ use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
-use crate::kernels::activation::{Activation, cross_entropy};
+use crate::kernels::activation::cross_entropy;
+use crate::kernels::matmul::Sums;
 use crate::kernels::{last, part, part_mut, split};
 
 pub struct Forward<'a> {
@@ -18,7 +19,7 @@ pub struct Forward<'a> {
 }
 
 impl Kernel for Forward<'_> {
-    /// The output, and what the backward pass needs of it.
+    /// The output, and what else the backward pass needs: the gates' openings, or the gradient of each loss.
     type Output = (Tensor, Tensor);
 
     fn run<M: Machine>(self, machine: M) -> (Tensor, Tensor) {
@@ -30,7 +31,7 @@ impl Kernel for Forward<'_> {
             Finish::Activate(activation) => (Some(*activation), &[][..], columns / activation.halves() as usize, 0),
             Finish::CrossEntropy(targets) => (None, values::<i64>(targets), 0, last(targets)),
         };
-        let kept = if recording && width != columns { columns } else { 0 };
+        let kept = if recording { columns - width } else { 0 };
         let (mut output, mut nats, mut saved) =
             (sum.empty(width, kind), sum.empty(groups, Kind::Float), sum.empty(kept, kind));
 
@@ -47,11 +48,14 @@ impl Kernel for Forward<'_> {
             .zip(split(values_mut::<f32>(&mut nats), count))
             .zip(split(values_mut::<M::Element>(&mut saved), count));
         let scratch = || {
-            ([(); 2].map(|()| Scratch::zeros(BAND * stride)), Vec::from_iter(terms.iter().map(|_| Scratch::default())))
+            (
+                [1, BAND].map(|rows| Scratch::zeros(rows * stride)),
+                Vec::from_iter(terms.iter().map(|_| Scratch::default())),
+            )
         };
         threads::fold(images, scratch, |([start, sums], borders), image, ((output, nats), saved)| {
             let bias = part(biases, image % (biases.len() / columns), columns);
-            start.chunks_exact_mut(stride).for_each(|row| row[..columns].copy_from_slice(bias));
+            start[..columns].copy_from_slice(bias);
             let inputs: Vec<&[f32]> = (terms.iter().zip(borders))
                 .map(|((convolution, input), border)| {
                     convolution.bordered::<M>(part(input, image, input.len() / count), border)
@@ -62,17 +66,15 @@ impl Kernel for Forward<'_> {
                     #[inline(always)]
                     || {
                         let sums = &mut sums[..band.len() * stride];
-                        sums.copy_from_slice(&start[..sums.len()]);
+                        // Whichever comes first starts from the bias.
+                        let mut start = Some(&start[..]);
                         for addend in &addends {
-                            add_to_rows(
-                                machine,
-                                &addend[(image * pixels + band.start) * columns..][..band.len() * columns],
-                                columns,
-                                sums,
-                            );
+                            let rows = &addend[(image * pixels + band.start) * columns..][..band.len() * columns];
+                            add_to_rows(machine, rows, columns, Sums { values: sums, stride, start: start.take() });
                         }
                         for ((convolution, _), input) in terms.iter().zip(&inputs) {
-                            convolution.add_to(machine, input, band.clone(), sums);
+                            let sums = Sums { values: sums, stride, start: start.take() };
+                            convolution.multiply(machine, input, band.clone(), sums);
                         }
                         if let Some(activation) = activation {
                             let (output, saved) = (
@@ -94,22 +96,17 @@ impl Kernel for Forward<'_> {
                 );
             }
         });
-        match activation {
-            None => (nats, saved),
-            Some(Activation::Relu | Activation::Leaky) => (output.shallow_clone(), output.detach()),
-            Some(_) => (output, saved),
-        }
+        (if activation.is_some() { output } else { nats }, saved)
     }
 }
 
-/// Adds rows of `columns` values to `sums`, whose rows are padded to whole vectors.
+/// Adds rows of `columns` values to `sums`.
 #[inline(always)]
-fn add_to_rows<M: Machine>(machine: M, rows: &[M::Element], columns: usize, sums: &mut [f32]) {
-    // Without padding, all the rows are one.
-    let columns = if columns.is_multiple_of(M::LANES) { rows.len() } else { columns };
-    for (row, sum) in rows.chunks_exact(columns).zip(sums.chunks_exact_mut(columns.next_multiple_of(M::LANES))) {
+fn add_to_rows<M: Machine>(machine: M, rows: &[M::Element], columns: usize, sums: Sums) {
+    for (row, sum) in rows.chunks_exact(columns).zip(sums.values.chunks_exact_mut(sums.stride)) {
         for (at, sum) in machine.starts(columns).zip(sum.chunks_exact_mut(M::LANES)) {
-            machine.store_f32(sum, machine.load_f32(sum) + machine.load(&row[at..]));
+            let before = machine.load_f32(sums.start.map_or(sum, |start| &start[at..at + M::LANES]));
+            machine.store_f32(sum, before + machine.load(&row[at..]));
         }
     }
 }

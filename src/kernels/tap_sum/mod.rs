@@ -81,6 +81,8 @@ impl TapSum {
             // The backward pass reads no addend, so it keeps only their number.
             let addends = sum.addends.len();
             let sum = Self { addends: vec![sum.example().shallow_clone()], ..sum };
+            let is_linear = matches!(finish, Finish::Activate(Activation::Identity) | Finish::CrossEntropy(_));
+            let saved = [if is_linear { sum.empty(0, saved.kind()) } else { output.detach() }, saved];
             shim::record(&output, &operands.iter().collect::<Vec<_>>(), move |upstream, wanted| {
                 let upstream = &upstream.contiguous();
                 target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, upstream, wanted })
