@@ -78,7 +78,8 @@ impl Panels {
 
     /// As `of`, in this one's memory.
     pub fn fill<'a, M: Machine>(&mut self, machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>) {
-        let runs = blocks.into_iter().map(|block| (block, block.get(self.columns..).unwrap_or(&[]))).collect::<Vec<_>>();
+        let runs =
+            blocks.into_iter().map(|block| (block, block.get(self.columns..).unwrap_or(&[]))).collect::<Vec<_>>();
         self.fill_pairs(machine, &runs, M::PER_WORD * self.columns);
     }
 

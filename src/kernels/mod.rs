@@ -5,6 +5,7 @@ pub mod matmul;
 pub mod norm;
 pub mod strided;
 pub mod tap_sum;
+pub mod weights;
 
 use tch::Tensor;
 

@@ -9,10 +9,11 @@ use tch::{Kind, Tensor};
 
 use super::norm::BatchNorm;
 use super::params::{Init, Role, Scope};
-use super::{Activation, Mode, activate, dense_convolution, native};
+use super::{Activation, Mode, activate, constant, dense_convolution, native};
 use crate::backend::simd::Target;
 use crate::error::Result;
 use crate::kernels::strided::{self, Direction, Packed, stride_of};
+use crate::kernels::weights::mixed;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shape {
@@ -91,9 +92,9 @@ impl Conv {
     pub fn forward_with(&self, x: &Tensor, vector: Option<&Tensor>, weight: &Tensor, mode: Mode) -> Tensor {
         let (Spec { shape, activation, .. }, bias) = (self.spec, self.regional_bias(vector));
         let direction = if shape == Shape::Up { Direction::Adjoint } else { Direction::Direct };
-        let kernel =
-            |weight: &Tensor| if shape == Shape::Up { doubling_kernel(weight) } else { weight.shallow_clone() };
         let target = native(x);
+        let kernel =
+            |weight: &Tensor| if shape == Shape::Up { doubling_kernel(target, weight) } else { weight.shallow_clone() };
         if let Some(target) = target.filter(|_| mode.is_frozen) {
             let [scale, shift] =
                 self.norm.as_ref().map_or_else(|| [Tensor::from(1f32), Tensor::from(0f32)], BatchNorm::folded);
@@ -127,18 +128,18 @@ impl Conv {
             vector.matmul(&weight.flatten(0, 1).to_kind(vector.kind())).transpose(0, 1).to_kind(Kind::Float);
         if k == 3 {
             // Which taps are inside the image, from its first row, an inner one and its last.
-            let inside = Tensor::from_slice2(&[[0f32, 1., 1.], [1., 1., 1.], [1., 1., 0.]]).to_device(device);
-            by_tap = inside.kron(&inside).matmul(&by_tap);
+            by_tap = constant::both_axes(&[[0, 1, 1], [1, 1, 1], [1, 1, 0]], device).matmul(&by_tap);
         }
         by_tap.reshape([-1, k, k, columns]) + plain
     }
 }
 
 /// The transposed 4x4 that equals doubling and then this 3x3. Along each axis it is `[w2, w1 + w2, w0 + w1, w0]`.
-fn doubling_kernel(weight: &Tensor) -> Tensor {
-    let axis =
-        Tensor::from_slice2(&[[0f32, 0., 1.], [0., 1., 1.], [1., 1., 0.], [1., 0., 0.]]).to_device(weight.device());
-    axis.kron(&axis).matmul(&weight.view([9, -1])).view([4, 4, weight.size()[2], -1])
+fn doubling_kernel(target: Option<Target>, weight: &Tensor) -> Tensor {
+    let shares = constant::both_axes(&[[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], weight.device());
+    let taps = weight.view([9, -1]);
+    let taps = target.map_or_else(|| shares.to_kind(taps.kind()).matmul(&taps), |target| mixed(target, &shares, &taps));
+    taps.view([4, 4, weight.size()[2], -1])
 }
 
 /// Natively on `target`, or else in the tensor operations that are the reference. See `strided::convolve`.
@@ -174,6 +175,16 @@ mod tests {
     use super::*;
     use crate::nn::testing::{ACTIVATIONS, Leaves, compare_machines};
     use crate::random::{self, Purpose};
+
+    #[test]
+    fn the_native_doubling_kernel_matches_libtorch_on_every_machine() {
+        compare_machines(|case, kind, target| {
+            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let [outputs, inputs] = [70, 70].map(|most| rng.random_range(1..=most));
+            let weight = leaves.normal(rng, &[3, 3, outputs, inputs], 1.0, crate::nn::exact(kind));
+            leaves.with_gradients(doubling_kernel(target, &weight), rng)
+        });
+    }
 
     #[test]
     fn native_values_and_gradients_match_libtorch_on_every_machine() {

@@ -1,5 +1,6 @@
 //! Parameters and layers. Images are `[N, H, W, C]` everywhere; weights are f32 and follow the activations' type.
 
+pub mod constant;
 pub mod conv;
 pub mod dense;
 pub mod norm;

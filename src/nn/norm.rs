@@ -4,9 +4,10 @@ use tch::Tensor;
 
 use super::params::{Init, Role, Scope};
 use super::{Activation, Mode, activate, exact, native, unit};
-use crate::backend::{shim, simd::Target};
+use crate::backend::simd::Target;
 use crate::error::Result;
 use crate::kernels::norm::normalise;
+use crate::kernels::weights;
 
 const EPS: f64 = 1e-5;
 
@@ -62,21 +63,17 @@ impl BatchNorm {
 /// `weight` over its largest singular value (Miyato et al. 2018). `direction` estimates the leading right singular
 /// vector, and is improved in place by one round of power iteration.
 pub fn spectral_norm(weight: &Tensor, direction: &Tensor) -> Tensor {
-    let matrix = weight.detach().flatten(0, -2);
-    let left = unit(&matrix.mv(direction));
-    let right = matrix.tr().mv(&left);
-    let inverse = right.dot(&right).rsqrt();
-    let (right, output) = (right * &inverse, weight.detach() * &inverse);
-    direction.shallow_clone().copy_(&right);
-    // Written out, the gradient takes three passes over the weight in place of autograd's six.
-    if shim::is_recording(&[weight]) {
-        shim::record(&output, &[weight], move |upstream, _| {
-            let mut scaled = upstream.contiguous().view_as(&matrix) * &inverse;
-            let along = scaled.view(-1).dot(&matrix.view(-1)) * &inverse;
-            vec![Some(scaled.addmm_(&left.unsqueeze(1), &(&right * -along).unsqueeze(0)).view_as(upstream))]
-        });
+    spectral_norm_on(native(weight), weight, direction)
+}
+
+fn spectral_norm_on(target: Option<Target>, weight: &Tensor, direction: &Tensor) -> Tensor {
+    if let Some(target) = target {
+        return weights::spectral_norm(target, weight, direction);
     }
-    output
+    let matrix = weight.flatten(0, -2);
+    let right = unit(&matrix.detach().mv(direction)).matmul(&matrix);
+    direction.shallow_clone().copy_(&unit(&right.detach()));
+    weight * right.dot(&right).rsqrt()
 }
 
 #[cfg(test)]
@@ -101,6 +98,19 @@ mod tests {
         (0..500).for_each(|_| drop(spectral_norm(&weight, &direction)));
         let expected = gradient(&weight / weight.flatten(0, -2).svd(true, true).1.max());
         assert!(gradient(spectral_norm(&weight, &direction)).allclose(&expected, 1e-4, 1e-5, false));
+    }
+
+    #[test]
+    fn native_spectral_norm_matches_libtorch_on_every_machine() {
+        compare_machines(|case, kind, target| {
+            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let [rows, columns] = [300, 70].map(|most| rng.random_range(1..=most));
+            let weight = leaves.normal(rng, &[2, rows, columns], 1.0, exact(kind));
+            let direction = random::normal(rng, &[columns]).to_kind(exact(kind));
+            let mut results = leaves.with_gradients(spectral_norm_on(target, &weight, &direction), rng);
+            results.push(direction);
+            results
+        });
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{activate, dense_convolution, native};
+use super::{activate, constant, dense_convolution, native};
 pub use crate::kernels::tap_sum::{Finish, TapSum, Term};
 use crate::kernels::{Reach, Tap};
 
@@ -42,7 +42,7 @@ fn convolve(Term { input, taps, weight }: &Term) -> Tensor {
         taps.iter().map(|tap| (top + tap.dy) / dilation * columns + (left + tap.dx) / dilation).collect();
     let (_, inputs, outputs) = weight.size3().expect("weights have three dimensions");
     let kernel = Tensor::zeros([rows * columns, inputs, outputs], (weight.kind(), weight.device()))
-        .index_copy(0, &Tensor::from_slice(&places).to_device(weight.device()), &weight)
+        .index_copy(0, &constant::indices(&places, weight.device()), &weight)
         .view([rows, columns, inputs, outputs]);
     dense_convolution(&input.constant_pad_nd([0, 0, left, right, top, bottom]), &kernel, [1, 0, dilation], false)
 }

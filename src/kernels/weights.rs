@@ -1,0 +1,140 @@
+//! What a GAN does to its f32 weights before each use. At small batches this costs as much as the convolutions.
+
+use tch::{Kind, Tensor};
+
+use super::{last, part};
+use crate::backend::memory::{values, values_mut};
+use crate::backend::simd::{Float, Kernel, Machine, Target};
+use crate::backend::{pool, shim, threads};
+
+/// Values in one item of parallel work.
+const BLOCK: usize = 1 << 14;
+
+/// The differentiable `shares @ weight`, for a small constant `[outputs, inputs]` matrix that is mostly zeros.
+pub fn mixed(target: Target, shares: &Tensor, weight: &Tensor) -> Tensor {
+    let output = target.run(Mix { shares, weight: &pool::converted(weight, Kind::Float) });
+    if shim::is_recording(&[weight]) {
+        let shares = shares.tr().contiguous();
+        shim::record(&output, &[weight], move |upstream, _| vec![Some(mixed(target, &shares, &upstream.detach()))]);
+    }
+    output
+}
+
+struct Mix<'a> {
+    shares: &'a Tensor,
+    weight: &'a Tensor,
+}
+
+impl Kernel for Mix<'_> {
+    type Output = Tensor;
+
+    fn run<M: Machine>(self, machine: M) -> Tensor {
+        let (length, weight) = (last(self.weight), values::<f32>(self.weight));
+        let mut output = pool::tensor(&[self.shares.size()[0], length as i64], Kind::Float);
+        let rows = values_mut::<f32>(&mut output).chunks_mut(length).zip(values(self.shares).chunks(last(self.shares)));
+        threads::map(rows, |(row, shares): (_, &[f32])| {
+            for (block, out) in row.chunks_mut(1024).enumerate() {
+                out.fill(0.0);
+                for (input, &share) in shares.iter().enumerate().filter(|(_, share)| **share != 0.0) {
+                    let source = &part(weight, input, length)[block * 1024..];
+                    machine.vectorize(
+                        #[inline(always)]
+                        || add_scaled(machine, source, share, out),
+                    );
+                }
+            }
+        });
+        output
+    }
+}
+
+/// `weight` over its largest singular value, as `nn::norm::spectral_norm` defines it.
+pub fn spectral_norm(target: Target, weight: &Tensor, direction: &Tensor) -> Tensor {
+    let matrix = weight.detach();
+    let (left, right) = target.run(PowerIteration(&matrix, direction));
+    // `right` is `left @ matrix` before either is scaled to length 1.
+    let length = |vector: &[f32]| vector.iter().map(|&x| f64::from(x * x)).sum::<f64>().sqrt().max(1e-20) as f32;
+    let (of_left, of_right) = (length(&left), length(&right));
+    let inverse = of_left / of_right;
+    direction.shallow_clone().copy_(&(Tensor::from_slice(&right) / f64::from(of_right)));
+    let output = target.run(Combine { matrix: &matrix, scale: inverse, outer: None });
+    if shim::is_recording(&[weight]) {
+        shim::record(&output, &[weight], move |upstream, _| {
+            let upstream = pool::converted(upstream, Kind::Float);
+            let along = upstream.view(-1).dot(&matrix.view(-1)).double_value(&[]) as f32;
+            let outer = Some((&left[..], &right[..], -along * inverse / of_right / of_right));
+            vec![Some(target.run(Combine { matrix: &upstream, scale: inverse, outer }))]
+        });
+    }
+    output
+}
+
+/// `matrix @ direction`, and that times `matrix`, in one pass.
+struct PowerIteration<'a>(&'a Tensor, &'a Tensor);
+
+impl Kernel for PowerIteration<'_> {
+    type Output = (Vec<f32>, Vec<f32>);
+
+    fn run<M: Machine>(self, machine: M) -> Self::Output {
+        let (machine, matrix, direction) = (Float(machine.simd()), values::<f32>(self.0), values::<f32>(self.1));
+        let (mut left, mut right) = (vec![0.0; matrix.len() / direction.len()], vec![0.0; direction.len()]);
+        machine.vectorize(
+            #[inline(always)]
+            || {
+                for (row, left) in matrix.chunks_exact(direction.len()).zip(&mut left) {
+                    let mut sum = machine.splat(0.0);
+                    for at in machine.starts(row.len()) {
+                        sum = machine.load(&row[at..]).mul_add(machine.load(&direction[at..]), sum);
+                    }
+                    *left = sum.total();
+                    add_scaled(machine, row, *left, &mut right);
+                }
+            },
+        );
+        (left, right)
+    }
+}
+
+/// `matrix * scale`, plus an outer product of two vectors times a factor.
+struct Combine<'a> {
+    matrix: &'a Tensor,
+    scale: f32,
+    outer: Option<(&'a [f32], &'a [f32], f32)>,
+}
+
+impl Kernel for Combine<'_> {
+    type Output = Tensor;
+
+    fn run<M: Machine>(self, machine: M) -> Tensor {
+        let Self { matrix, scale, outer } = self;
+        let (columns, mut output) = (last(matrix), pool::tensor(&matrix.size(), Kind::Float));
+        let rows = BLOCK.div_ceil(columns);
+        let blocks =
+            values_mut::<f32>(&mut output).chunks_mut(rows * columns).zip(values::<f32>(matrix).chunks(rows * columns));
+        threads::fold(
+            blocks,
+            || (),
+            |(), block, (out, source)| {
+                machine.vectorize(
+                    #[inline(always)]
+                    || {
+                        out.iter_mut().zip(source).for_each(|(out, value)| *out = value * scale);
+                        let Some((left, right, factor)) = outer else { return };
+                        for (out, left) in out.chunks_exact_mut(columns).zip(&left[block * rows..]) {
+                            add_scaled(machine, right, left * factor, out);
+                        }
+                    },
+                );
+            },
+        );
+        output
+    }
+}
+
+#[inline(always)]
+fn add_scaled<M: Machine>(machine: M, source: &[f32], factor: f32, out: &mut [f32]) {
+    for at in machine.starts(out.len()) {
+        let sum = machine.load_f32(&source[at..]).mul_add(machine.splat(factor), machine.load_f32(&out[at..]));
+        machine.store_f32(&mut out[at..], sum);
+    }
+}
