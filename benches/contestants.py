@@ -1,8 +1,9 @@
-"""The PixelCNNs under test, each as a pixelrs model and as its PyTorch baseline. Their data is random."""
+"""The pixelrs models under test. Their data is random, since it does not change the work."""
 
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,9 @@ from baselines.gated import Gated
 from baselines.pixelcnn import CLASSES, LEVELS, SIDE, PixelCnn
 from baselines.single_stack import KERNEL, SingleStack
 from pixelrs import _native
+from timing import PRECISIONS
 
+CAPTION = "this flower has large purple petals and a small yellow centre"
 GREY = (SIDE, SIDE, 1)
 _AS_THE_BASELINE = {"embedding": 0, "head_channels": 0, "dilations": [1]}
 
@@ -22,12 +25,55 @@ def run_options(batch: int, precision: str) -> str:
     return json.dumps(options)
 
 
-def random_images(count: int, shape: tuple[int, int, int] = GREY) -> NDArray[np.uint8]:
-    return np.random.default_rng(0).integers(LEVELS, size=(count, *shape), dtype=np.uint8)
+def random_images(count: int, shape: tuple[int, int, int] = GREY, levels: int = LEVELS) -> NDArray[Any]:
+    return np.random.default_rng(0).integers(levels, size=(count, *shape), dtype=np.int32 if levels > 256 else np.uint8)
+
+
+def random_embeddings(count: int, size: int) -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal((count, size), np.float32)
+
+
+def random_captions(count: int) -> list[str]:
+    rng = np.random.default_rng(0)
+    return [" ".join(rng.choice(CAPTION.split(), rng.integers(8, 17))) for _ in range(count)]
 
 
 def labels_for(count: int) -> NDArray[np.int64]:
     return np.arange(count, dtype=np.int64) % CLASSES
+
+
+def pixelcnn_trainer(options: dict[str, Any], images: NDArray[Any], precision: str) -> _native.Trainer:
+    """Each step takes all the images, with labels."""
+    condition, run = (
+        json.dumps({"kind": "classes", "labels": list(range(CLASSES))}),
+        run_options(len(images), precision),
+    )
+    return _native.Trainer.pixelcnn(
+        run, json.dumps(options), images, condition, labels_for(len(images)), [], None, None
+    )
+
+
+def text_trainer(arch: str, captions: list[str], precision: str) -> _native.Trainer:
+    count, options = len(captions), json.dumps({"arch": arch, "recipe": "fast"})
+    pictures = random_images(count, (38, 38, 3))
+    return _native.Trainer.text_encoder(run_options(count, precision), options, pictures, captions, [1] * count, None)
+
+
+def gan_trainer(arch: str, recipe: str, size: int, batch: int, text: pixelrs.TextEncoder | int) -> _native.Trainer:
+    """`text` is an encoder, or the length of given embeddings."""
+    encoder, width = (None, text) if isinstance(text, int) else (text, text.config["size"])
+    source = {"kind": "encoder", "encoder": encoder.config} if encoder else {"kind": "embeddings", "size": width}
+    side = size * 76 // 64
+    return _native.Trainer.stackgan(
+        run_options(batch, PRECISIONS[0]),
+        json.dumps({"arch": arch, "recipe": recipe, "size": size, "augment": True}),
+        random_images(batch, (side, side, 3)),
+        json.dumps(source),
+        random_embeddings(batch, width),
+        [1] * batch,
+        encoder._checkpoint if encoder else None,
+        None,
+    )
 
 
 @dataclass(frozen=True)
@@ -56,17 +102,7 @@ class Network:
         }
         if shape[2] == 1:
             options |= _AS_THE_BASELINE
-        condition = {"kind": "classes", "labels": list(range(CLASSES))}
-        return _native.Trainer.pixelcnn(
-            run_options(batch, precision),
-            json.dumps(options),
-            random_images(batch, shape),
-            json.dumps(condition),
-            labels_for(batch),
-            [],
-            None,
-            None,
-        )
+        return pixelcnn_trainer(options, random_images(batch, shape), precision)
 
     def model(self, shape: tuple[int, int, int] = GREY, head: str = "softmax") -> pixelrs.PixelCNN:
         """Untrained, since the weights do not change the work."""

@@ -1,62 +1,35 @@
 """StackGAN++: sampling, the training step, and a caption to an image."""
 
 import functools
-import json
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import pixelrs
 from baselines.stackgan import ACTIVATIONS, Generator, stage_widths
 from baselines.stackgan_step import training_step
 from baselines.text_encoder import TextEncoder
-from contestants import random_images, run_options
+from contestants import CAPTION, gan_trainer, random_embeddings, text_trainer
 from pixelrs import _native
 from tables import Table, comparison, floor_share, images
 from timing import PRECISIONS, Settings
 
-CAPTION = "this flower has large purple petals and a small yellow centre"
 _PAPER_EMBEDDING, _BATCH = 1024, 8
-
-
-def _embeddings(count: int, size: int = _PAPER_EMBEDDING) -> NDArray[np.float32]:
-    return np.random.default_rng(0).standard_normal((count, size), np.float32)
-
-
-def _trainer(recipe: str, size: int, batch: int, encoder: pixelrs.TextEncoder | None = None) -> _native.Trainer:
-    options = {"arch": "v2", "recipe": recipe, "size": size, "augment": True}
-    width = encoder.config["size"] if encoder else _PAPER_EMBEDDING
-    text = {"kind": "encoder", "encoder": encoder.config} if encoder else {"kind": "embeddings", "size": width}
-    side = size * 76 // 64
-    return _native.Trainer.stackgan(
-        run_options(batch, PRECISIONS[0]),
-        json.dumps(options),
-        random_images(batch, (side, side, 3)),
-        json.dumps(text),
-        _embeddings(batch, width),
-        [1] * batch,
-        encoder._checkpoint if encoder else None,
-        None,
-    )
 
 
 @functools.cache
 def _paper_sized(settings: Settings) -> tuple[_native.Trainer, pixelrs.StackGAN]:
     """Built once, since that takes many seconds. A quick run has the first stage alone."""
-    trainer = _trainer("paper", 64 if settings.quick else 256, settings.scaled(_BATCH))
+    trainer = gan_trainer("v2", "paper", 64 if settings.quick else 256, settings.scaled(_BATCH), _PAPER_EMBEDDING)
     return trainer, pixelrs.StackGAN(trainer.snapshot(), None)
 
 
 def captioning_model() -> pixelrs.StackGAN:
     """An untrained 64-pixel model of the fast recipe, with a text encoder that knows `CAPTION`."""
-    options = json.dumps({"arch": "char-cnn-rnn", "recipe": "fast"})
-    pictures = random_images(2, (38, 38, 3))
-    text = _native.Trainer.text_encoder(run_options(2, "fp32"), options, pictures, [CAPTION] * 2, [1, 1], None)
-    return pixelrs.StackGAN(_trainer("fast", 64, 2, pixelrs.TextEncoder(text.snapshot(), None)).snapshot(), None)
+    encoder = pixelrs.TextEncoder(text_trainer("char-cnn-rnn", [CAPTION] * 2, "fp32").snapshot(), None)
+    return pixelrs.StackGAN(gan_trainer("v2", "fast", 64, 2, encoder).snapshot(), None)
 
 
 def _multiply_adds(config: dict[str, Any]) -> int:
@@ -73,7 +46,7 @@ def sampling(settings: Settings) -> Table:
     model, rows = _paper_sized(settings)[1], []
     usual = Generator(model.config, _PAPER_EMBEDDING).eval()
     for count in (1, settings.scaled(16)):
-        given = _embeddings(count)
+        given = random_embeddings(count, _PAPER_EMBEDDING)
         ours = {name: partial(model.sample, given, seed=0, precision=name, progress=False) for name in PRECISIONS}
         took = settings.race({**ours, "Usual": partial(usual.sample, torch.from_numpy(given))}, rounds=3)
         for precision in PRECISIONS:
@@ -86,7 +59,9 @@ def sampling(settings: Settings) -> Table:
 def step(settings: Settings) -> Table:
     (trainer, model), batch = _paper_sized(settings), settings.scaled(_BATCH)
     generator = Generator(model.config, _PAPER_EMBEDDING)
-    usual = training_step(generator, torch.from_numpy(_embeddings(batch)), model.config["condition"])
+    usual = training_step(
+        generator, torch.from_numpy(random_embeddings(batch, _PAPER_EMBEDDING)), model.config["condition"]
+    )
     took = settings.race({"pixelrs": partial(trainer.step, 0.0), "Usual": usual}, rounds=2)
     method = (
         f"Published widths at {model.config['size']} px. Usual PyTorch is the released step in fp32, in which other "
@@ -100,6 +75,6 @@ def caption(settings: Settings) -> Table:
     text = model.config["text"]["encoder"]
     encoder, generator = TextEncoder(text).eval(), Generator(model.config, text["size"]).eval()
     ours = partial(pixelrs.sample_stackgan, CAPTION, model=model)
-    took = settings.race({"pixelrs": ours, "Usual": lambda: generator.sample(encoder.encode(CAPTION))}, rounds=10)
+    took = settings.race({"pixelrs": ours, "Usual": lambda: generator.sample(encoder.encode([CAPTION]))}, rounds=10)
     method = "A warm `sample_stackgan` of the fast recipe, text encoder included. Usual PyTorch is in fp32."
     return Table("From a caption to an image", method, [comparison(f"1 image of 64 px, {PRECISIONS[0]}", took)])

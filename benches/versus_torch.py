@@ -10,8 +10,11 @@ import gan
 import memory
 import pixelrs
 import sampling
+import scaling
 import scoring
 import training
+import wide_files
+import wide_models
 from contestants import GATED, SINGLE_STACK
 from tables import Table
 from timing import PRECISIONS, Settings, peak_rate
@@ -29,6 +32,15 @@ BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "gan.sampling": gan.sampling,
     "gan.step": gan.step,
     "gan.caption": gan.caption,
+    "wide.pixelcnn": wide_models.pixelcnn,
+    "wide.autoencoder": wide_models.autoencoder,
+    "wide.text": wide_models.text,
+    "wide.gan": wide_models.gan,
+    "wide.reading": wide_files.reading,
+    "wide.storing": wide_files.storing,
+    "wide.commands": wide_files.commands,
+    "scaling.size": scaling.size,
+    "scaling.threads": scaling.threads,
 }
 
 

@@ -87,7 +87,7 @@ def test_the_caption_baseline_has_the_weights_of_the_pixelrs_model():
     encoder, generator = text_encoder.TextEncoder(text), stackgan.Generator(model.config, text["size"]).eval()
     ours = (np.asarray(array) for name, array in model._checkpoint.arrays().items() if not name.startswith("standard"))
     assert kernel_weights([*encoder.parameters(), *generator.parameters()]) == kernel_weights(ours)
-    assert generator.sample(encoder.encode(gan.CAPTION)).shape == np.asarray(model.sample(gan.CAPTION)).shape
+    assert generator.sample(encoder.encode([gan.CAPTION])).shape == np.asarray(model.sample(gan.CAPTION)).shape
 
 
 def test_the_adversarial_step_trains_every_weight_of_the_generator(monkeypatch):

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .step import descent
+
 SIDE, CLASSES, LEVELS = 28, 10, 256
 
 Draw = Callable[[Tensor], Tensor]  # logits [N, LEVELS] to pixels [N, 1] in [0, 1]
@@ -66,16 +68,7 @@ def _nats_of(network: PixelCnn, compiled: bool) -> Nats:
 
 def training_step(network: PixelCnn, batch: int, precision: str, compiled: bool = False) -> Callable[[], None]:
     (images, labels), nats = random_batch(batch), _nats_of(network, compiled)
-    optimiser = torch.optim.Adam(network.parameters(), fused=network.tuned)
-
-    def step() -> None:
-        optimiser.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
-            loss = nats(images, labels).mean() / SIDE**2
-        torch.autograd.backward(loss)
-        optimiser.step()
-
-    return step
+    return descent(network, lambda: nats(images, labels).mean() / SIDE**2, precision, fused=network.tuned)
 
 
 def scoring(network: PixelCnn, count: int, batch: int, compiled: bool = False) -> Callable[[], Tensor]:

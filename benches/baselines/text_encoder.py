@@ -1,4 +1,4 @@
-"""The char-CNN-RNN text encoder (Reed et al. 2016), from stock PyTorch layers."""
+"""The four text encoders (Reed et al. 2016), from stock PyTorch layers."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-KERNEL, POOL = 4, 3
+# Each convolution's kernel, and the pooling after it.
+STAGES = {"char": [(4, 3), (4, 3), (4, 1)], "word": [(3, 1), (2, 3), (2, 1)]}
 RESERVED_TOKENS = 2
 
 
@@ -15,20 +16,36 @@ class TextEncoder(nn.Module):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        widths, characters = config["widths"], config["vocabulary"]["characters"]
-        self.tokens = {character: token for token, character in enumerate(characters, RESERVED_TOKENS)}
-        self.table = nn.Embedding(RESERVED_TOKENS + len(characters), widths[0])
+        widths, unit = config["widths"], config["arch"].partition("-")[0]
+        self.by_word = unit == "word"
+        known = config["vocabulary"]["words" if self.by_word else "characters"]
+        self.tokens = {each: token for token, each in enumerate(known, RESERVED_TOKENS)}
+        self.table = nn.Embedding(RESERVED_TOKENS + len(known), widths[0])
         self.convs = nn.Sequential()
-        for depth, pool in enumerate([nn.MaxPool1d(POOL), nn.MaxPool1d(POOL), nn.Identity()]):
-            conv = nn.Conv1d(widths[depth], widths[depth + 1], KERNEL, padding=KERNEL // 2)
-            self.convs.extend([conv, nn.ReLU(inplace=True), pool])
-        self.recurrent = nn.GRU(widths[3], widths[3], config["recurrent_layers"])
+        for depth, (kernel, pool) in enumerate(STAGES[unit]):
+            conv = nn.Conv1d(widths[depth], widths[depth + 1], kernel, padding=kernel // 2)
+            self.convs.extend([conv, nn.ReLU(inplace=True), *([nn.MaxPool1d(pool)] if pool > 1 else [])])
+        layers = config["recurrent_layers"]
+        self.recurrent = nn.GRU(widths[3], widths[3], layers, batch_first=True) if layers else None
         self.projection = nn.Linear(widths[3], config["size"])
 
+    def tokenise(self, captions: list[str]) -> Tensor:
+        parts = (caption.lower().split() if self.by_word else caption.lower() for caption in captions)
+        rows = [[self.tokens[each] for each in part if each in self.tokens] for part in parts]
+        longest = max(map(len, rows))
+        return torch.tensor([row + [0] * (longest - len(row)) for row in rows])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        """Unit vectors. Padding is not masked, which only saves this baseline work."""
+        steps = self.convs(self.table(tokens).mT).mT
+        steps = functional.layer_norm(steps, steps.shape[2:])
+        return functional.normalize(self.projection((self.recurrent(steps)[0] if self.recurrent else steps).mean(1)))
+
     @torch.inference_mode()
-    def encode(self, caption: str) -> Tensor:
-        """A unit vector `[1, size]`."""
-        tokens = torch.tensor([self.tokens[character] for character in caption.lower() if character in self.tokens])
-        steps = self.convs(self.table(tokens).T).T
-        states, _ = self.recurrent(functional.layer_norm(steps, steps.shape[1:]))
-        return functional.normalize(self.projection(states.mean(0, keepdim=True)))
+    def encode(self, captions: list[str]) -> Tensor:
+        return torch.cat([self(self.tokenise(captions[start : start + 128])) for start in range(0, len(captions), 128)])
+
+
+def contrastive_loss(a: Tensor, b: Tensor) -> Tensor:
+    scores = 10 * functional.normalize(a) @ functional.normalize(b).T
+    return -(scores.log_softmax(0) + scores.log_softmax(1)).diagonal().mean() / 2
