@@ -53,7 +53,7 @@ fn training_step(criterion: &mut Criterion) {
         for precision in [Kind::Float, Kind::BFloat16].into_iter().filter(|&kind| Target::best(kind).is_some()) {
             let mut trainer = trainer(&options, batch, precision);
             let name = format!("training step/{name}, batch {batch}, {precision:?}");
-            criterion.bench_function(&name, |bencher| bencher.iter(|| trainer.step(0.0)));
+            criterion.bench_function(&name, |bencher| bencher.iter(|| trainer.step(0.0).unwrap()));
         }
     }
 }
@@ -64,7 +64,8 @@ fn sampler(criterion: &mut Criterion) {
         let model = Model::<PixelCnn>::from_checkpoint(&checkpoint, Device::Cpu).unwrap().network;
         let (sampler, drawing) = (Sampler::native(&model), Drawing::new(1.0, None).unwrap());
         for count in [1, many] {
-            let request = Request { count, seed: 0, drawing, conditions: &labels(count), known: None };
+            let request =
+                Request { count, seed: 0, drawing, conditions: &labels(count), known: None, recorder: &|| None };
             let sample = || sampler.sample(&model, &request, |_| Ok(())).unwrap();
             criterion.bench_function(&format!("sampler/{name}, batch {count}"), |bencher| bencher.iter(sample));
         }

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from . import _conditions
+from . import _conditions, _graphs
 from ._arguments import choice, number, seed_or_random, whole
 from ._extension import native
 from ._model import Model
@@ -78,7 +78,8 @@ class PixelCNN(Model):
         """Draws `n` images, by default one for each condition. Without a condition, the classes take turns.
 
         A `temperature` below 1 favours likely values, and 0 takes the likeliest. `top_k` keeps only that many.
-        The "native" `backend` runs on the CPU, wherever the model is; "tensor" runs on the model's device.
+        The "native" `backend` runs on the CPU, wherever the model is; "tensor" runs on the model's device; "kernel" is
+        one CUDA kernel for whole images, and has not yet run on a GPU.
 
         >>> model.sample(12, condition=7, seed=0).save("sevens.png")
         """
@@ -90,8 +91,8 @@ class PixelCNN(Model):
         else:
             given = self._given(condition)
         count = count or (1 if given is None else len(given))
-        by_tensors = choice("backend", backend, ("native", "tensor")) == "tensor"
-        return self._draw(count, given, _drawing(temperature, top_k), seed, progress, by_tensors=by_tensors)
+        backend = choice("backend", backend, ("native", "tensor", "kernel"))
+        return self._draw(count, given, _drawing(temperature, top_k), seed, progress, backend=backend)
 
     def complete(
         self,
@@ -184,11 +185,12 @@ class PixelCNN(Model):
         seed: int | None,
         progress: bool,
         known: tuple[Array, Array] | None = None,
-        by_tensors: bool = False,
+        backend: str = "native",
     ) -> Images:
-        sampler = self._native if by_tensors else self._on_cpu
+        sampler = self._on_cpu if backend == "native" else self._native
+        graphs = _graphs.recorder_for(self._cuda) if backend == "tensor" else None
         with reporting("sampling", progress) as report:
-            drawn = sampler.sample(count, given, known, drawing, seed_or_random(seed), by_tensors, report)
+            drawn = sampler.sample(count, given, known, drawing, seed_or_random(seed), backend, graphs, report)
         return Images(np.asarray(drawn), self.config["levels"])
 
 

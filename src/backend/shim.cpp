@@ -92,10 +92,10 @@ char* pixelrs_leaky_relu(at::Tensor* slot, const at::Tensor* input, double slope
 }
 
 char* pixelrs_adamw(const at::Tensor* values, const at::Tensor* gradient, const at::Tensor* mean,
-                    const at::Tensor* square, const at::Tensor* step, double rate, double beta1, double beta2,
+                    const at::Tensor* square, const at::Tensor* step, const at::Tensor* rate, double beta1, double beta2,
                     double decay) {
   return guarded([&] {
-    at::_fused_adamw_({*values}, {*gradient}, {*mean}, {*square}, {}, {*step}, rate, beta1, beta2, decay, 1e-8, false,
+    at::_fused_adamw_({*values}, {*gradient}, {*mean}, {*square}, {}, {*step}, *rate, beta1, beta2, decay, 1e-8, false,
                       false);
   });
 }

@@ -39,7 +39,7 @@ unsafe extern "C" {
         mean: Handle,
         square: Handle,
         step: Handle,
-        rate: f64,
+        rate: Handle,
         beta1: f64,
         beta2: f64,
         decay: f64,
@@ -152,13 +152,14 @@ pub fn leaky_relu(input: &Tensor, slope: f64) -> Tensor {
     output
 }
 
-/// One AdamW update in place, over contiguous tensors of one shape. `step` is a float scalar that counts from 1.
+/// One AdamW update in place, over contiguous tensors of one shape. `step`, which counts from 1, and `rate`
+/// are f32 scalars on their device.
 pub fn adamw(
     values: &Tensor,
     gradient: &Tensor,
     moments: [&Tensor; 2],
     step: &Tensor,
-    rate: f64,
+    rate: &Tensor,
     betas: [f64; 2],
     decay: f64,
 ) {
@@ -166,6 +167,16 @@ pub fn adamw(
     let [beta1, beta2] = betas;
     // SAFETY: the handles outlive the call.
     unsafe {
-        raise(pixelrs_adamw(values.as_ptr(), gradient.as_ptr(), mean, square, step.as_ptr(), rate, beta1, beta2, decay))
+        raise(pixelrs_adamw(
+            values.as_ptr(),
+            gradient.as_ptr(),
+            mean,
+            square,
+            step.as_ptr(),
+            rate.as_ptr(),
+            beta1,
+            beta2,
+            decay,
+        ))
     }
 }

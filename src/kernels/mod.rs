@@ -10,7 +10,7 @@ pub mod weights;
 use tch::Tensor;
 
 /// A kernel position: the output at (y, x) reads the input at (y + dy, x + dx), or zero outside the image.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tap {
     pub dy: i64,
     pub dx: i64,

@@ -10,12 +10,13 @@ pub mod tap_sum;
 #[cfg(test)]
 mod testing;
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use tch::{Device, Kind, Tensor};
 
 use crate::backend::{shim, simd::Target};
 pub use crate::kernels::activation::Activation;
 use crate::kernels::activation::LEAK;
-use crate::random::{self, Stream};
 
 /// How one forward pass runs.
 #[derive(Clone, Copy)]
@@ -47,9 +48,12 @@ impl Mode {
     }
 }
 
+/// Off, the CPU takes the path that a GPU takes, so that tests can reach it.
+pub static USES_KERNELS: AtomicBool = AtomicBool::new(true);
+
 /// The native machine for tensors like `example`, if there is one.
-fn native(example: &Tensor) -> Option<Target> {
-    Target::best(example.kind()).filter(|_| example.device() == Device::Cpu)
+pub fn native(example: &Tensor) -> Option<Target> {
+    Target::best(example.kind()).filter(|_| example.device() == Device::Cpu && USES_KERNELS.load(Ordering::Relaxed))
 }
 
 /// Acts on the last dimension.
@@ -66,11 +70,14 @@ pub fn activate(activation: Activation, sum: &Tensor) -> Tensor {
     }
 }
 
-/// Zeroes a share of `x`, rounded to 256ths, and scales up the rest.
-pub fn dropout(x: &Tensor, share: f64, rng: &mut Stream) -> Tensor {
-    let dropped = (share * 256.0).round().clamp(1.0, 255.0);
-    let kept = random::bytes(rng, &x.size()).to_device(x.device()).ge(dropped as i64);
-    x * kept.to_kind(x.kind()) * (256.0 / (256.0 - dropped))
+/// Zeroes a share of `[N, H, W, C]` features, rounded to 256ths, and scales up the rest.
+///
+/// `noise` is `[H * W + N, C]` random bytes, whose sums wrap around. Each image's mask is exactly uniform, from far
+/// fewer random numbers than the batch has values.
+pub fn dropout(x: &Tensor, share: f64, noise: &Tensor) -> Tensor {
+    let (dropped, count) = ((share * 256.0).round().clamp(1.0, 255.0), x.size()[0]);
+    let bytes = noise.slice(0, 0, -count, 1) + noise.slice(0, -count, None, 1).unsqueeze(1);
+    x * bytes.ge(dropped as i64).view_as(x).to_kind(x.kind()) * (256.0 / (256.0 - dropped))
 }
 
 /// Scales the last dimension to length 1.

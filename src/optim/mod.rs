@@ -5,7 +5,7 @@ mod schedule;
 
 use tch::{Kind, Tensor};
 
-use crate::backend::shim;
+use crate::backend::{replay::upload, shim};
 use crate::nn::params::{Param, Role, Tensors};
 pub use schedule::{Progress, Schedule};
 
@@ -51,6 +51,9 @@ pub struct Optimiser {
     mean: Tensor,
     square: Tensor,
     average: Option<Tensor>,
+    /// What changes from step to step, on the device so that a graph can read it: the step's number, the rate, and
+    /// the share of the new weights in their average.
+    numbers: Tensor,
 }
 
 impl Optimiser {
@@ -82,7 +85,8 @@ impl Optimiser {
         }
         let (mean, square, average) =
             (values.zeros_like(), values.zeros_like(), settings.average.map(|_| values.copy()));
-        Self { settings, params, segments, gradient: values.zeros_like(), values, mean, square, average }
+        let numbers = Tensor::zeros(3, (Kind::Float, values.device()));
+        Self { settings, params, segments, numbers, gradient: values.zeros_like(), values, mean, square, average }
     }
 
     /// The flat gradient of `loss`, in a buffer that the next call reuses. Gradients of other networks' weights are never computed.
@@ -95,29 +99,36 @@ impl Optimiser {
         Tensor::cat_out(&self.gradient, &parts, 0)
     }
 
+    /// Sets the schedule for the next `update`.
+    pub fn prepare(&self, progress: Progress) {
+        let Settings { rate, schedule, average, .. } = self.settings;
+        let share = 1.0 / (1.0 + average.unwrap_or(0.0) * progress.step as f64);
+        let numbers = [(progress.step + 1) as f64, rate * schedule.factor(progress), share].map(|number| number as f32);
+        self.numbers.shallow_clone().copy_(&upload(&Tensor::from_slice(&numbers), self.numbers.device()));
+    }
+
     /// One update. `precision` is the type of Muon's matrix products. Nothing is read back from the device.
-    pub fn update(&mut self, mut gradient: Tensor, progress: Progress, precision: Kind) {
+    pub fn update(&mut self, mut gradient: Tensor, precision: Kind) {
         let _guard = tch::no_grad_guard();
-        let Settings { rate, betas, table_rate, muon_rate, decay, clip, schedule, average } = self.settings;
+        let Settings { betas, table_rate, muon_rate, decay, clip, .. } = self.settings;
         if let Some(clip) = clip {
             gradient *= (gradient.dot(&gradient).rsqrt() * clip).clamp_max(1.0);
         }
-        let (rate, count) = (rate * schedule.factor(progress), (progress.step + 1) as f64);
-        let step = Tensor::full([0i64; 0], count, (Kind::Float, self.values.device()));
+        let [step, rate, share] = [0, 1, 2].map(|index| self.numbers.get(index));
         for segment in &self.segments {
             let [values, gradient, mean, square] = [&self.values, &gradient, &self.mean, &self.square]
                 .map(|flat| flat.narrow(0, segment.start, segment.length));
             let decay = if segment.role == Role::Matrix { decay } else { 0.0 };
             if let Some(([rows, columns], multiple)) = segment.muon.zip(muon_rate) {
                 let [values, gradient, mean] = [values, gradient, mean].map(|flat| flat.view([-1, rows, columns]));
-                muon::update(values, &gradient, mean, rate * multiple, decay, precision);
+                muon::update(values, &gradient, mean, &(&rate * multiple), decay, precision);
             } else {
-                let rate = if segment.role == Role::Table { rate * table_rate } else { rate };
-                shim::adamw(&values, &gradient, [&mean, &square], &step, rate, betas, decay);
+                let rate = &rate * if segment.role == Role::Table { table_rate } else { 1.0 };
+                shim::adamw(&values, &gradient, [&mean, &square], &step, &rate, betas, decay);
             }
         }
-        if let Some((averaged, share)) = self.average.as_mut().zip(average) {
-            let _ = averaged.lerp_(&self.values, 1.0 / (1.0 + share * (count - 1.0)));
+        if let Some(averaged) = &mut self.average {
+            let _ = averaged.lerp_tensor_(&self.values, &share);
         }
     }
 

@@ -9,6 +9,7 @@ use super::PixelCnn;
 use super::config::{self, Condition};
 use super::objective::Feed;
 use super::recipe::{self, Options};
+use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure, invalid};
 use crate::model::{Model, Network};
@@ -16,6 +17,7 @@ use crate::nn::params::{Params, Scope, Source};
 use crate::nn::pyramid::{Downsampler, Upsampler};
 use crate::nn::{self, Mode};
 use crate::optim::Optimiser;
+use crate::random::Stream;
 use crate::train::images::{quantised, scaled};
 use crate::train::{Objective, Pace, Run, Step};
 
@@ -163,13 +165,20 @@ impl Objective for Reconstruction {
         self.pace
     }
 
+    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+        let decoder =
+            if let Decoder::PixelCnn(decoder) = &self.model.network.decoder { Some(&**decoder) } else { None };
+        self.feed.draw(batch, decoder, rng)
+    }
+
     fn step(&mut self, step: &mut Step) {
-        let (network, (images, _)) = (&self.model.network, self.feed.take(&step.batch, &mut step.rng));
+        let (network, (images, _)) = (&self.model.network, self.feed.take(step.inputs));
         let codes = network.codes(&images, step.precision);
         let (name, loss, unit) = match &network.decoder {
             Decoder::PixelCnn(decoder) => {
                 let conditioning = decoder.conditioner.forward(Some(&codes), step.precision);
-                let nats = decoder.nats(&images, &conditioning, Mode::training(step.precision), Some(&mut step.rng));
+                let nats =
+                    decoder.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout"));
                 ("bits_per_dim", nats.mean(None), LN_2)
             }
             // Reported for values in [0, 1].

@@ -96,7 +96,10 @@ impl Conditioner {
         let exact = nn::exact(precision);
         let values = match &self.standardiser {
             Some(standardiser) => standardiser.forward(&values.to_kind(exact)),
-            None => values.one_hot(self.condition.vector_size().unwrap_or(1)).to_kind(exact),
+            None => {
+                let classes = Tensor::arange(self.condition.vector_size().unwrap_or(1), (Kind::Int64, self.device));
+                values.unsqueeze(1).eq_tensor(&classes).to_kind(exact)
+            }
         };
         let map = match (&self.label_map, &self.upsampler) {
             (Some(linear), _) => Some(linear.forward(&values).view([-1, self.size[0], self.size[1], 1])),

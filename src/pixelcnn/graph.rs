@@ -15,7 +15,6 @@ use crate::nn::norm::BatchNorm;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::tap_sum::{self, Finish, TapSum, Term};
 use crate::nn::{self, Activation, Mode};
-use crate::random::Stream;
 
 /// Names a feature map: the embedded image, the conditioning map, or a layer's output.
 pub type Id = usize;
@@ -181,14 +180,14 @@ impl Graph {
         layer.bias.as_ref().map_or_else(zeros, |bias| bias.unsqueeze(0))
     }
 
-    /// Runs every layer, and ends the last with `finish`. Dropout is on where there is an `rng`.
+    /// Runs every layer, and ends the last with `finish`. Dropout is on where there is `noise` for it.
     pub fn forward(
         &self,
         pixels: Tensor,
         conditioning: &Conditioning,
         finish: Finish,
         mode: Mode,
-        mut rng: Option<&mut Stream>,
+        noise: Option<&Tensor>,
     ) -> Tensor {
         let map = conditioning.map.as_ref().map(|map| map.to_kind(mode.precision));
         let (mut maps, mut finish) = (vec![Some(pixels), map], Some(finish));
@@ -196,6 +195,7 @@ impl Graph {
             self.layers.iter().zip(&self.features[FIRST_LAYER..]).filter(|(layer, _)| layer.condition.is_some());
         let widths: Vec<i64> = widths.map(|(layer, features)| layer.activation.halves() * features.width).collect();
         let mut shifts = conditioning.bias.iter().flat_map(|bias| bias.split_with_sizes(&widths, 1));
+        let mut noises = noise.into_iter().flat_map(|noise| noise.unbind(0));
         let mut last_reader = vec![0; self.features.len()];
         for (id, layer) in (FIRST_LAYER..).zip(&self.layers) {
             layer.sources().for_each(|source| last_reader[source] = id);
@@ -219,8 +219,8 @@ impl Graph {
             if let Some(norm) = &layer.norm {
                 output = norm.forward(&output, Activation::Identity, mode);
             }
-            if let Some(rng) = rng.as_deref_mut().filter(|_| layer.dropout > 0.0) {
-                output = nn::dropout(&output, layer.dropout, rng);
+            if let Some(noise) = (layer.dropout > 0.0).then(|| noises.next()).flatten() {
+                output = nn::dropout(&output, layer.dropout, &noise);
             }
             layer.sources().filter(|&source| last_reader[source] == id).for_each(|source| maps[source] = None);
             maps.push(Some(output));

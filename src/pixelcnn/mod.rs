@@ -18,7 +18,7 @@ use crate::model::Network;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::tap_sum::Finish;
 use crate::nn::{self, Activation, Mode};
-use crate::random::Stream;
+use crate::random::{self, Stream};
 use conditioning::{Conditioner, Conditioning, Conditions};
 use config::{Config, Head};
 use graph::Graph;
@@ -75,26 +75,26 @@ impl PixelCnn {
         (head == Head::Logistic).then_some(Mixture { components: mixtures, colours, levels })
     }
 
+    /// For `count` images, on the CPU; none for a model without dropout.
+    pub fn dropout_noise(&self, count: i64, rng: &mut Stream) -> Option<Tensor> {
+        let Config { layers, height, width, channels, dropout, .. } = self.config;
+        (dropout > 0.0).then(|| random::bytes(rng, &[layers, height * width + count, channels]))
+    }
+
     /// The head's raw outputs for int64 `images`: logits, or the mixture's parameters.
-    pub fn outputs(
-        &self,
-        images: &Tensor,
-        conditioning: &Conditioning,
-        mode: Mode,
-        rng: Option<&mut Stream>,
-    ) -> Tensor {
+    pub fn outputs(&self, images: &Tensor, conditioning: &Conditioning, mode: Mode, noise: Option<&Tensor>) -> Tensor {
         let finish = Finish::Activate(Activation::Identity);
-        self.graph.forward(self.embed(images, mode.precision), conditioning, finish, mode, rng).to_kind(Kind::Float)
+        self.graph.forward(self.embed(images, mode.precision), conditioning, finish, mode, noise).to_kind(Kind::Float)
     }
 
     /// The f32 negative log-likelihood of each sub-pixel of int64 `images`, given all earlier ones.
-    /// Dropout is on where there is an `rng`.
-    pub fn nats(&self, images: &Tensor, conditioning: &Conditioning, mode: Mode, rng: Option<&mut Stream>) -> Tensor {
+    /// Dropout is on where there is `noise` from `dropout_noise`.
+    pub fn nats(&self, images: &Tensor, conditioning: &Conditioning, mode: Mode, noise: Option<&Tensor>) -> Tensor {
         match self.mixture() {
-            Some(mixture) => mixture.nats(&self.outputs(images, conditioning, mode, rng), images),
+            Some(mixture) => mixture.nats(&self.outputs(images, conditioning, mode, noise), images),
             None => {
                 let finish = Finish::CrossEntropy(images.contiguous());
-                self.graph.forward(self.embed(images, mode.precision), conditioning, finish, mode, rng)
+                self.graph.forward(self.embed(images, mode.precision), conditioning, finish, mode, noise)
             }
         }
     }

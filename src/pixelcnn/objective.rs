@@ -8,6 +8,7 @@ use super::PixelCnn;
 use super::conditioning::Conditions;
 use super::config::{Arch, Condition};
 use super::recipe::{self, Options};
+use crate::backend::replay::{Inputs, upload_all};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::model::Model;
@@ -39,25 +40,31 @@ impl Feed {
         for pass in (0..4).filter(|_| arch == Arch::SingleStack) {
             let rng = &mut random::stream(run.seed, Purpose::Calibration, pass);
             let batch = random::integers(rng, run.batch_size.unwrap_or(examples).min(64) as i64, examples as i64);
-            let (images, conditions) = self.take(&batch, rng);
+            let (images, conditions) = self.take(&upload_all(&self.draw(&batch, None, rng), run.device));
             drop(forward(&images, conditions.as_ref(), Mode::calibration(run.precision, pass)));
         }
     }
 
-    /// Int64 images and their conditions.
-    pub fn take(&self, batch: &Tensor, rng: &mut Stream) -> (Tensor, Option<Tensor>) {
-        let rows = self
-            .ownership
-            .as_ref()
-            .map_or_else(|| batch.shallow_clone(), |owners| Tensor::from_slice(&owners.pick(batch, rng)));
-        let (images, conditions) =
-            (self.images.take(batch).to_kind(Kind::Int64), self.conditions.as_ref().map(|all| all.take(&rows)));
-        if !self.flip {
-            return (images, conditions);
-        }
-        let mirrored = random::bytes(rng, &[batch.size()[0], 1, 1, 1]).ge(128).to_device(images.device());
+    /// The host's part of a step, with the dropout of any `network`.
+    pub fn draw(&self, batch: &Tensor, network: Option<&PixelCnn>, rng: &mut Stream) -> Inputs {
+        let (count, owners) = (batch.size()[0], self.ownership.as_ref());
+        let rows = owners.map_or_else(|| batch.shallow_clone(), |owners| Tensor::from_slice(&owners.pick(batch, rng)));
+        let inputs = [
+            ("images", Some(self.images.pick(batch))),
+            ("conditions", self.conditions.as_ref().map(|all| all.pick(&rows))),
+            ("mirrored", self.flip.then(|| random::bytes(rng, &[count, 1, 1, 1]).ge(128))),
+            ("dropout", network.and_then(|network| network.dropout_noise(count, rng))),
+        ];
+        inputs.into_iter().filter_map(|(name, tensor)| Some((name, tensor?))).collect()
+    }
+
+    /// Int64 images and their conditions, from what `draw` gave.
+    pub fn take(&self, inputs: &Inputs) -> (Tensor, Option<Tensor>) {
+        let images = self.images.rows(&inputs["images"]).to_kind(Kind::Int64);
+        let conditions = self.conditions.as_ref().map(|all| all.rows(&inputs["conditions"]));
+        let Some(mirrored) = inputs.get("mirrored") else { return (images, conditions) };
         // A map turns with its image.
-        let turn = |x: Tensor| if x.dim() == 4 { x.flip(2).where_self(&mirrored, &x) } else { x };
+        let turn = |x: Tensor| if x.dim() == 4 { x.flip(2).where_self(mirrored, &x) } else { x };
         (turn(images), conditions.map(turn))
     }
 }
@@ -130,10 +137,15 @@ impl Objective for Likelihood {
         self.pace
     }
 
+    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+        self.feed.draw(batch, Some(&self.model.network), rng)
+    }
+
     fn step(&mut self, step: &mut Step) {
-        let (network, (images, conditions)) = (&self.model.network, self.feed.take(&step.batch, &mut step.rng));
+        let (network, (images, conditions)) = (&self.model.network, self.feed.take(step.inputs));
         let conditioning = network.conditioner.forward(conditions.as_ref(), step.precision);
-        let loss = network.nats(&images, &conditioning, Mode::training(step.precision), Some(&mut step.rng)).mean(None);
+        let loss =
+            network.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout")).mean(None);
         step.minimise(&mut self.optimiser, &loss);
         step.log("bits_per_dim", &(loss / LN_2));
     }

@@ -4,9 +4,22 @@
 mod arrays;
 mod boundary;
 mod models;
+mod recorder;
 mod training;
 
 use pyo3::prelude::*;
+
+/// For tests and rehearsals. See `nn::USES_KERNELS`.
+#[pyfunction]
+fn use_kernels(is_on: bool) {
+    crate::nn::USES_KERNELS.store(is_on, std::sync::atomic::Ordering::Relaxed);
+}
+
+/// The CUDA sampler's machine code for a compute capability, and the compiler's report.
+#[pyfunction]
+fn compile_sampler(py: Python, capability: i32) -> PyResult<(Vec<u8>, String)> {
+    boundary::detached(py, || crate::backend::cuda::compile(crate::sample::persistent::SOURCE, capability))
+}
 
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
@@ -14,6 +27,8 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     std::panic::set_hook(Box::new(|_| {}));
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CPU_HAS_BF16", crate::backend::simd::Target::best(tch::Kind::BFloat16).is_some())?;
+    module.add_function(wrap_pyfunction!(use_kernels, module)?)?;
+    module.add_function(wrap_pyfunction!(compile_sampler, module)?)?;
     module.add_class::<models::Checkpoint>()?;
     module.add_class::<models::PixelCnn>()?;
     module.add_class::<models::Autoencoder>()?;

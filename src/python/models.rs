@@ -9,6 +9,7 @@ use tch::{Kind, Tensor};
 
 use super::arrays::{Array, Exported};
 use super::boundary::{Guarded, detached, device, precision, with_progress};
+use super::recorder::recorder;
 use crate::model::{Model, Network};
 use crate::pixelcnn::conditioning::Conditions;
 use crate::sample::{self, Drawing, Sampler};
@@ -87,9 +88,9 @@ pub fn conditions(given: &Option<GivenConditions>) -> Conditions {
     }
 }
 
-/// The native and the tensor sampler are each lowered on first use.
+/// The native, the tensor and the persistent sampler are each lowered on first use.
 #[pyclass(frozen)]
-pub struct PixelCnn(Guarded<(pixelcnn::PixelCnn, [OnceCell<Sampler>; 2])>);
+pub struct PixelCnn(Guarded<(pixelcnn::PixelCnn, [OnceCell<Sampler>; 3])>);
 
 #[pymethods]
 impl PixelCnn {
@@ -107,17 +108,35 @@ impl PixelCnn {
         known: Option<(Array, Array)>,
         drawing: (f64, Option<i64>),
         seed: u64,
-        by_tensors: bool,
+        backend: &str,
+        graphs: Option<Py<PyAny>>,
         report: Py<PyAny>,
     ) -> PyResult<Exported> {
         with_progress(py, &report, |progress| {
             let (model, samplers) = &*self.0.lock();
-            let lower = || if by_tensors { Sampler::on(model, None) } else { Sampler::native(model) };
+            let sampler = match backend {
+                "native" => samplers[0].get_or_init(|| Sampler::native(model)),
+                "tensor" => samplers[1].get_or_init(|| Sampler::on(model, None)),
+                _ => match samplers[2].get() {
+                    Some(sampler) => sampler,
+                    None => {
+                        let sampler = Sampler::persistent(model, sample::persistent::on_gpu(model.graph.device)?)?;
+                        samplers[2].get_or_init(|| sampler)
+                    }
+                },
+            };
+            let recorder = &|| recorder(graphs.as_ref().map(|graphs| Python::attach(|py| graphs.clone_ref(py))));
             let known = known.as_ref().map(|(images, mask)| (images.tensor(), mask.tensor()));
             let (conditions, known) = (&conditions(&given), known.as_ref().map(|(images, mask)| (images, mask)));
-            let request =
-                sample::Request { count, seed, drawing: Drawing::new(drawing.0, drawing.1)?, conditions, known };
-            Ok(samplers[usize::from(by_tensors)].get_or_init(lower).sample(model, &request, progress)?.into())
+            let request = sample::Request {
+                count,
+                seed,
+                drawing: Drawing::new(drawing.0, drawing.1)?,
+                conditions,
+                known,
+                recorder,
+            };
+            Ok(sampler.sample(model, &request, progress)?.into())
         })
     }
 

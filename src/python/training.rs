@@ -12,6 +12,7 @@ use serde_json::from_str;
 use super::arrays::{Array, Exported};
 use super::boundary::{detached, device, precision};
 use super::models::{Checkpoint, GivenConditions, conditions};
+use super::recorder::recorder;
 use crate::error::{Result, ensure};
 use crate::pixelcnn::autoencoder::Reconstruction;
 use crate::pixelcnn::objective::{Likelihood, Supervision};
@@ -162,11 +163,15 @@ impl Trainer {
         detached(py, || Ok(serde_json::to_string(&self.trainer.lock().objective.pace())?))
     }
 
-    fn step(&self, py: Python, spent: f64) -> PyResult<()> {
+    fn record_with(&self, py: Python, graphs: Option<Py<PyAny>>) -> PyResult<()> {
         detached(py, || {
-            self.trainer.lock().step(spent);
+            self.trainer.lock().record_with(recorder(graphs));
             Ok(())
         })
+    }
+
+    fn step(&self, py: Python, spent: f64) -> PyResult<()> {
+        detached(py, || self.trainer.lock().step(spent))
     }
 
     /// `all_reduce` sums a flat gradient over all processes, in place. If it raises, the trainer is of no more use.

@@ -30,23 +30,9 @@ pub fn most_images(plan: &Plan) -> usize {
     (BAND / wavefront).min((1 << 24) / plan.state_size()).clamp(1, 24) * threads::count()
 }
 
-/// A buffer's place in the state of an image.
-#[derive(Clone, Copy)]
-struct Located {
-    buffer: Buffer,
-    start: usize,
-}
-
-impl Located {
-    #[inline(always)]
-    fn at(&self, row: &Row, tap: Tap) -> usize {
-        row.state + self.start + self.buffer.place(row.site, tap) * self.buffer.width
-    }
-
-    /// The same buffer, from feature `first` on.
-    fn from(self, first: usize) -> Self {
-        Self { start: self.start + first, ..self }
-    }
+/// The same buffer, from feature `first` on.
+fn from_feature(buffer: Buffer, first: usize) -> Buffer {
+    Buffer { start: buffer.start + first, ..buffer }
 }
 
 /// One pixel of one image.
@@ -57,16 +43,22 @@ struct Row {
     site: Site,
 }
 
+impl Row {
+    #[inline(always)]
+    fn address(&self, buffer: &Buffer, tap: Tap) -> usize {
+        self.state + buffer.start + buffer.place(self.site, tap) * buffer.width
+    }
+}
+
 /// An `Op` as plain memory, which threads can share.
 struct Packed {
-    /// A buffer, a tap, and the floats to read from there on: neighbouring taps join into one run.
-    runs: Vec<(Located, Tap, usize)>,
+    runs: Vec<(Buffer, Tap, usize)>,
     weights: Panels,
     columns: usize,
-    addends: Vec<Located>,
+    addends: Vec<Buffer>,
     activation: Activation,
     norm: Option<[Vec<f32>; 2]>,
-    target: Located,
+    target: Buffer,
     width: usize,
 }
 
@@ -74,7 +66,7 @@ pub struct Native {
     target: Target,
     /// In the order of `Plan::ops`.
     ops: Vec<Packed>,
-    buffers: Vec<Located>,
+    buffers: Vec<Buffer>,
     state_size: usize,
     table: Vec<f32>,
 }
@@ -89,31 +81,20 @@ impl Native {
             }
         }
 
-        let mut state_size = 0;
-        let locate = |&buffer: &Buffer| {
-            let start = state_size;
-            state_size += (buffer.places() * buffer.width).next_multiple_of(16);
-            Located { buffer, start }
-        };
-        let buffers: Vec<Located> = plan.buffers.iter().map(locate).collect();
+        let buffers = plan.buffers.clone();
         let pack = |op: &Op| Packed {
-            runs: (op.reads.iter())
-                .flat_map(|read| {
-                    let runs = read.taps.chunk_by(|a, b| a.dy == b.dy && a.dx + 1 == b.dx);
-                    runs.map(|run| (buffers[read.buffer], run[0], run.len() * read.features))
-                })
-                .collect(),
+            runs: op.runs().map(|(id, tap, length)| (buffers[id], tap, length)).collect(),
             weights: target.run(Pack(&op.weight)),
             columns: op.weight.size()[1] as usize,
-            addends: op.addends.iter().map(|&(id, first)| buffers[id].from(first)).collect(),
+            addends: op.addends.iter().map(|&(id, first)| from_feature(buffers[id], first)).collect(),
             activation: op.activation,
             norm: op.norm.as_ref().map(|norm| norm.each_ref().map(|part| values::<f32>(part).to_vec())),
-            target: buffers[op.target].from(op.features.start),
+            target: from_feature(buffers[op.target], op.features.start),
             width: op.features.len(),
         };
         let ops = plan.ops().map(pack).collect();
         // An odd number of cache lines spreads the images of a block over the cache's sets.
-        Self { target, ops, buffers, state_size: state_size | 16, table: values::<f32>(&plan.table).to_vec() }
+        Self { target, ops, buffers, state_size: plan.state_size() | 16, table: values::<f32>(&plan.table).to_vec() }
     }
 
     pub fn sample(&self, plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
@@ -143,7 +124,7 @@ struct Shared<'a> {
     row_ops: usize,
     /// The ops of each pass, and the colours that it draws.
     passes: Vec<(Range<usize>, Range<usize>)>,
-    outputs: Located,
+    outputs: Buffer,
     mixture: Option<Mixture>,
     /// Height, width, colours and levels.
     shape: [usize; 4],
@@ -200,10 +181,7 @@ impl Kernel for Job<'_> {
             Block { first, values, state, rows: Vec::new(), gather, sums, dealer: Dealer::new(drawing, levels) }
         });
 
-        let work = each * pixels * plan.ops().map(|op| op.weight.numel() + 64).sum::<usize>();
-        let stretch = plan.steps().div_ceil(work.div_ceil(WORK_BETWEEN_REPORTS));
-        for start in (0..plan.steps()).step_by(stretch) {
-            let end = plan.steps().min(start + stretch);
+        for Range { start, end } in plan.stretches(WORK_BETWEEN_REPORTS / each) {
             let steps: Vec<Step> = (start..end)
                 .map(|step| Step { row_sites: plan.row_sites(step).collect(), sites: plan.sites(step).collect() })
                 .collect();
@@ -247,7 +225,7 @@ impl Block<'_> {
                             machine.store_f32(&mut sum[at..], machine.load_f32(&bias[at..]));
                         }
                         for addend in &op.addends {
-                            let addend = &state[addend.at(row, Tap::CENTRE)..][..op.columns];
+                            let addend = &state[row.address(addend, Tap::CENTRE)..][..op.columns];
                             for at in machine.starts(op.columns) {
                                 let total = machine.load_f32(&sum[at..]) + machine.load_f32(&addend[at..]);
                                 machine.store_f32(&mut sum[at..], total);
@@ -257,12 +235,12 @@ impl Block<'_> {
                     if !op.runs.is_empty() {
                         gather.reset(rows.len());
                         for (buffer, tap, length) in &op.runs {
-                            gather.push(*length, rows.iter().map(|row| buffer.at(row, *tap)));
+                            gather.push(*length, rows.iter().map(|row| row.address(buffer, *tap)));
                         }
                         multiply(machine, state, gather, 0..rows.len(), &op.weights, Sums::added_to(sums, stride));
                     }
                     for (row, sum) in rows.iter().zip(sums.chunks_exact(stride)) {
-                        let out = &mut state[op.target.at(row, Tap::CENTRE)..][..op.width];
+                        let out = &mut state[row.address(&op.target, Tap::CENTRE)..][..op.width];
                         op.activation.forward(machine, sum, out, &mut []);
                         if let Some([scale, shift]) = &op.norm {
                             for at in machine.starts(op.width) {
@@ -289,7 +267,7 @@ impl Block<'_> {
                     let pixel = |image: usize| ((image * height + row.site.0) * width + row.site.1) * colours;
                     let values = &mut self.values[pixel(row.image - self.first)..][..colours];
                     let (noise, outputs) =
-                        (&shared.noise[pixel(row.image)..], &self.state[shared.outputs.at(row, Tap::CENTRE)..]);
+                        (&shared.noise[pixel(row.image)..], &self.state[row.address(&shared.outputs, Tap::CENTRE)..]);
                     if let Some(mixture) = shared.mixture {
                         self.dealer.mixture(machine, mixture, outputs, noise, values);
                     } else if values[drawn.start] < 0 {
@@ -298,7 +276,7 @@ impl Block<'_> {
                     }
                     for colour in drawn.clone() {
                         let embedded = part(&native.table, colour * levels + values[colour] as usize, features);
-                        let at = native.buffers[PIXELS].at(row, Tap::CENTRE) + colour * features;
+                        let at = row.address(&native.buffers[PIXELS], Tap::CENTRE) + colour * features;
                         self.state[at..][..features].copy_from_slice(embedded);
                     }
                 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod draw;
+pub mod persistent;
 pub mod plan;
 mod tensor;
 #[cfg(test)]
@@ -11,11 +12,12 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::backend::simd::Target;
+use crate::backend::{replay::Recorder, simd::Target};
 use crate::error::{Result, ensure, ensure_returnable};
 use crate::pixelcnn::PixelCnn;
 use crate::pixelcnn::conditioning::{Conditioning, Conditions};
 use crate::random::{self, Purpose};
+use persistent::{Launch, Persistent};
 use plan::Plan;
 
 /// Floats of cache for one image.
@@ -50,6 +52,8 @@ pub struct Request<'a> {
     pub conditions: &'a Conditions,
     /// Images, and a mask of the sub-pixels to keep. Each has one entry for all images, or one each.
     pub known: Option<(&'a Tensor, &'a Tensor)>,
+    /// Gives the tensor back end its graphs, for each batch.
+    pub recorder: &'a dyn Fn() -> Option<Box<dyn Recorder>>,
 }
 
 /// The inputs of some consecutive images.
@@ -67,6 +71,7 @@ type Progress<'a> = &'a mut dyn FnMut(f64) -> Result<()>;
 enum Backend {
     Native(cpu::Native),
     Tensor,
+    Persistent(Persistent),
 }
 
 pub struct Sampler {
@@ -92,6 +97,13 @@ impl Sampler {
         let plan = tch::no_grad(|| Plan::lower(model));
         let backend = target.map_or(Backend::Tensor, |target| Backend::Native(cpu::Native::new(&plan, target)));
         Self { plan, backend }
+    }
+
+    /// The persistent kernel, on the model's device.
+    pub fn persistent(model: &PixelCnn, launch: Launch) -> Result<Self> {
+        let _guard = tch::no_grad_guard();
+        let plan = Plan::lower(model);
+        Ok(Self { backend: Backend::Persistent(Persistent::new(&plan, launch)?), plan })
     }
 
     /// `[count, H, W, colours]` on the CPU: uint8, or int32 above 256 levels. `model` is the one that was lowered.
@@ -131,7 +143,7 @@ impl Sampler {
         let result = Tensor::empty(full, (model.config.value_kind(), Device::Cpu));
         let most = match self.backend {
             Backend::Native(_) => cpu::most_images(plan),
-            Backend::Tensor => tensor::most_images(plan),
+            Backend::Tensor | Backend::Persistent(_) => tensor::most_images(plan),
         };
         // Equal batches leave no thread idle in the last one.
         let size = (count as usize).div_ceil((count as usize).div_ceil(most));
@@ -141,7 +153,8 @@ impl Sampler {
             let progress = &mut |share: f64| progress((start as f64 + share * length as f64) / count as f64);
             result.narrow(0, start, length).copy_(&match &self.backend {
                 Backend::Native(native) => native.sample(plan, batch, drawing, progress),
-                Backend::Tensor => tensor::sample(plan, batch, drawing, progress),
+                Backend::Tensor => tensor::sample(plan, batch, drawing, (request.recorder)(), progress),
+                Backend::Persistent(kernel) => kernel.sample(plan, batch, drawing, progress),
             }?);
         }
         Ok(result)

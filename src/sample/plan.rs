@@ -20,17 +20,23 @@ pub type Site = (usize, usize);
 /// One feature map of one image: a ring of recent rows, between borders that stay zero.
 #[derive(Clone, Copy)]
 pub struct Buffer {
+    /// Its place in the state of an image, on a cache line.
+    pub start: usize,
     pub width: usize,
     /// A power of two. Rows above the image wrap to slots that are still zero.
-    rows: usize,
+    pub rows: usize,
     /// 1 for features that are only read in the step that writes them.
-    columns: usize,
-    left: usize,
+    pub columns: usize,
+    pub left: usize,
 }
 
 impl Buffer {
     pub fn places(&self) -> usize {
         self.rows * self.columns
+    }
+
+    fn end(&self) -> usize {
+        self.start + (self.places() * self.width).next_multiple_of(16)
     }
 
     #[inline(always)]
@@ -65,6 +71,14 @@ pub struct Op {
 }
 
 impl Op {
+    /// The reads as a buffer, a tap, and the floats to read from there on: neighbouring taps join into one run.
+    pub fn runs(&self) -> impl Iterator<Item = (Id, Tap, usize)> {
+        self.reads.iter().flat_map(|read| {
+            let runs = read.taps.chunk_by(|a, b| a.dy == b.dy && a.dx + 1 == b.dx);
+            runs.map(|run| (read.buffer, run[0], run.len() * read.features))
+        })
+    }
+
     /// `[1 or N, columns]`, given the images' conditioning bias.
     pub fn bias(&self, conditioning: Option<&Tensor>) -> Tensor {
         match self.condition.as_ref().zip(conditioning) {
@@ -87,7 +101,7 @@ pub struct Plan {
     pub passes: Vec<Vec<Op>>,
     pub outputs: Id,
     /// Steps between the starts of two rows.
-    skew: usize,
+    pub skew: usize,
     /// What a drawn value writes to the pixel buffer: `[colours * levels, features]`.
     pub table: Tensor,
     pub mixture: Option<Mixture>,
@@ -139,12 +153,15 @@ impl Plan {
         let open_rows = width.div_ceil(skew).min(height);
         let mut taps = vec![Vec::new(); widths.len()];
         reads().for_each(|read| taps[read.buffer].extend(&read.taps));
+        let mut start = 0;
         let buffers = widths.iter().enumerate().map(|(id, &features)| {
             let reach = Reach::of(&taps[id] as &Vec<Tap>);
             let is_early = graph.features.get(id).is_none_or(|features| features.is_early);
             let rows = if id == MAP { height } else { open_rows + reach.top }.next_power_of_two();
             let columns = if reach == Reach::default() && !is_early { 1 } else { reach.left + width + reach.right };
-            Buffer { width: features, rows, columns, left: reach.left }
+            let buffer = Buffer { start, width: features, rows, columns, left: reach.left };
+            start = buffer.end();
+            buffer
         });
         Self {
             height,
@@ -163,6 +180,13 @@ impl Plan {
 
     pub fn steps(&self) -> usize {
         (self.height - 1) * self.skew + self.width
+    }
+
+    /// All the steps, in equal stretches of at most about `work` multiply-adds for one image.
+    pub fn stretches(&self, work: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let total = self.height * self.width * self.ops().map(|op| op.weight.numel() + 64).sum::<usize>();
+        let (steps, length) = (self.steps(), self.steps().div_ceil(total.div_ceil(work)));
+        (0..steps).step_by(length).map(move |start| start..steps.min(start + length))
     }
 
     /// The pixels that `step` draws, each in a row of its own.
@@ -191,7 +215,7 @@ impl Plan {
 
     /// Floats of cache for one image.
     pub fn state_size(&self) -> usize {
-        self.buffers.iter().map(|buffer| buffer.places() * buffer.width).sum()
+        self.buffers.last().map_or(0, Buffer::end)
     }
 }
 

@@ -1,11 +1,14 @@
 //! The plan in tensor operations, for any device. It is also the readable account of what the native back end does.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
 use super::plan::{Op, Plan, Site};
 use super::{Batch, Drawing, Progress};
+use crate::backend::replay::{Inputs, Recorder, Replay};
 use crate::error::Result;
 use crate::kernels::Tap;
 use crate::nn::activate;
@@ -20,32 +23,40 @@ struct State<'a> {
     plan: &'a Plan,
     /// Each `[B, places, width]`.
     buffers: Vec<Tensor>,
+    /// `[H * W, taps]` places, made on first use. Buffers of one layout share theirs.
+    places: RefCell<HashMap<([usize; 3], Vec<Tap>), Tensor>>,
 }
 
+/// Sites are given as their indices in the image, on the device, so that one graph serves many steps.
 impl State<'_> {
-    fn indices(&self, values: impl Iterator<Item = usize>) -> Tensor {
-        Tensor::from_slice(&values.map(|value| value as i64).collect::<Vec<_>>()).to_device(self.plan.table.device())
-    }
-
     /// A view of some features of a buffer, and the places of `taps` around each site in it.
-    fn locate(&self, id: Id, features: Range<usize>, sites: &[Site], taps: &[Tap]) -> (Tensor, Tensor) {
-        let buffer = self.plan.buffers[id];
-        let places = self.indices(sites.iter().flat_map(|&site| taps.iter().map(move |&tap| buffer.place(site, tap))));
-        (self.buffers[id].narrow(2, features.start as i64, features.len() as i64), places)
+    fn locate(&self, id: Id, features: Range<usize>, sites: &Tensor, taps: &[Tap]) -> (Tensor, Tensor) {
+        let (Plan { height, width, .. }, buffer, mut known) =
+            (self.plan, self.plan.buffers[id], self.places.borrow_mut());
+        let places = known.entry(([buffer.rows, buffer.columns, buffer.left], taps.to_vec())).or_insert_with(|| {
+            let around =
+                |index: usize| taps.iter().map(move |&tap| buffer.place((index / width, index % width), tap) as i64);
+            let places: Vec<i64> = (0..height * width).flat_map(around).collect();
+            Tensor::from_slice(&places).view([-1, taps.len() as i64]).to_device(sites.device())
+        });
+        (
+            self.buffers[id].narrow(2, features.start as i64, features.len() as i64),
+            places.index_select(0, sites).view(-1),
+        )
     }
 
     /// `[B, sites, taps * features]`
-    fn read(&self, id: Id, features: Range<usize>, sites: &[Site], taps: &[Tap]) -> Tensor {
+    fn read(&self, id: Id, features: Range<usize>, sites: &Tensor, taps: &[Tap]) -> Tensor {
         let (view, places) = self.locate(id, features, sites, taps);
-        view.index_select(1, &places).reshape([view.size()[0], sites.len() as i64, -1])
+        view.index_select(1, &places).reshape([view.size()[0], sites.size()[0], -1])
     }
 
-    fn write(&self, id: Id, features: Range<usize>, sites: &[Site], values: &Tensor) {
+    fn write(&self, id: Id, features: Range<usize>, sites: &Tensor, values: &Tensor) {
         let (mut view, places) = self.locate(id, features, sites, &[Tap::CENTRE]);
         let _ = view.index_copy_(1, &places, values);
     }
 
-    fn run(&self, op: &Op, bias: &Tensor, sites: &[Site]) {
+    fn run(&self, op: &Op, bias: &Tensor, sites: &Tensor) {
         let reads: Vec<Tensor> =
             op.reads.iter().map(|read| self.read(read.buffer, 0..read.features, sites, &read.taps)).collect();
         let product = (!reads.is_empty()).then(|| Tensor::cat(&reads, 2).matmul(&op.weight));
@@ -70,33 +81,34 @@ pub fn weights(logits: &Tensor, drawing: Drawing) -> Tensor {
     }
 }
 
-pub fn sample(plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
+pub fn sample(
+    plan: &Plan,
+    batch: Batch,
+    drawing: Drawing,
+    recorder: Option<Box<dyn Recorder>>,
+    progress: Progress,
+) -> Result<Tensor> {
     let (device, size) = (plan.table.device(), batch.noise.size());
     let (noise, mut images) =
         (batch.noise.to_device(device).flatten(1, 2), batch.given.to_device(device).to_kind(Kind::Int64).flatten(1, 2));
     let zeros = |buffer: &super::plan::Buffer| {
         Tensor::zeros([size[0], buffer.places() as i64, buffer.width as i64], (Kind::Float, device))
     };
-    let state = State { plan, buffers: plan.buffers.iter().map(zeros).collect() };
+    let state = State { plan, buffers: plan.buffers.iter().map(zeros).collect(), places: RefCell::default() };
     if let Some(map) = &batch.conditioning.map {
         state.buffers[MAP].narrow(1, 0, size[1] * size[2]).copy_(&map.flatten(1, 2));
     }
     let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(batch.conditioning.bias.as_ref())).collect();
     let (levels, features) = (plan.levels as i64, plan.table.size()[1] as usize);
 
-    for step in 0..plan.steps() {
-        let (row, sites): (Vec<Site>, Vec<Site>) = (plan.row_sites(step).collect(), plan.sites(step).collect());
-        let mut biases = biases.iter();
-        plan.row_ops
-            .iter()
-            .zip(&mut biases)
-            .filter(|_| !row.is_empty())
-            .for_each(|(op, bias)| state.run(op, bias, &row));
-        let pixels = state.indices(sites.iter().map(|(y, x)| y * plan.width + x));
-        let (noise, values) = (noise.index_select(1, &pixels), images.index_select(1, &pixels));
+    let mut advance = |inputs: &Inputs| {
+        let (row, sites, mut biases) = (&inputs["row"], &inputs["sites"], biases.iter());
+        let row_ops = plan.row_ops.iter().zip(&mut biases);
+        row_ops.filter(|_| row.numel() > 0).for_each(|(op, bias)| state.run(op, bias, row));
+        let (noise, values) = (noise.index_select(1, sites), images.index_select(1, sites));
         for (pass, ops) in plan.passes.iter().enumerate() {
-            ops.iter().zip(&mut biases).for_each(|(op, bias)| state.run(op, bias, &sites));
-            let outputs = state.read(plan.outputs, ops[ops.len() - 1].features.clone(), &sites, &[Tap::CENTRE]);
+            ops.iter().zip(&mut biases).for_each(|(op, bias)| state.run(op, bias, sites));
+            let outputs = state.read(plan.outputs, ops[ops.len() - 1].features.clone(), sites, &[Tap::CENTRE]);
             for colour in plan.colours_of(pass) {
                 let logits = plan.mixture.map_or_else(
                     || outputs.shallow_clone(),
@@ -108,10 +120,17 @@ pub fn sample(plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -
                 let mut value = values.select(2, colour as i64);
                 value.copy_(&drawn.where_self(&value.lt(0), &value));
                 let embedded = Tensor::embedding(&plan.table, &(value + colour as i64 * levels), -1, false, false);
-                state.write(PIXELS, colour * features..(colour + 1) * features, &sites, &embedded);
+                state.write(PIXELS, colour * features..(colour + 1) * features, sites, &embedded);
             }
         }
-        let _ = images.index_copy_(1, &pixels, &values);
+        let _ = images.index_copy_(1, sites, &values);
+    };
+    let mut replay = Replay::new(device, recorder);
+    for step in 0..plan.steps() {
+        let index = |(y, x): Site| (y * plan.width + x) as i64;
+        let (row, sites) =
+            (Vec::from_iter(plan.row_sites(step).map(index)), Vec::from_iter(plan.sites(step).map(index)));
+        replay.run(&[("row", Tensor::from_slice(&row)), ("sites", Tensor::from_slice(&sites))].into(), &mut advance)?;
         progress((step + 1) as f64 / plan.steps() as f64)?;
     }
     Ok(images.view(&size[..]))

@@ -65,13 +65,27 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let (drawing, shape) = (Drawing::new(temperature, top_k).unwrap(), [IMAGES, height, width, colours]);
         let given = random::integers(rng, shape.iter().product(), levels).view(shape);
         let known = random::uniform(rng, &shape).lt(if case % 5 == 0 { 0.4 } else { 0.0 });
-        let request =
-            Request { count: IMAGES, seed: case, drawing, conditions: &conditions, known: Some((&given, &known)) };
+        let request = Request {
+            count: IMAGES,
+            seed: case,
+            drawing,
+            conditions: &conditions,
+            known: Some((&given, &known)),
+            recorder: &|| None,
+        };
         let conditioning = model.conditioner.evaluate(&conditions, 0..IMAGES, Kind::Float).unwrap();
         let noise = noise(case, 0..IMAGES, [height, width, colours]);
 
-        for target in instruction_sets().into_iter().map(|arch| Some(Target::Float(arch))).chain([None]) {
-            let images = Sampler::on(&model, target).sample(&model, &request, |_| Ok(())).unwrap().to_kind(Kind::Int64);
+        let targets = instruction_sets().into_iter().map(|arch| Some(Target::Float(arch))).chain([None]);
+        let samplers = targets.map(|target| Sampler::on(&model, target));
+        // The emulation's time grows with its threads, so most cases have few.
+        #[cfg(target_os = "linux")]
+        let samplers = samplers.chain([false, true].map(|backwards| {
+            let threads = if case % 29 == 1 { 512 } else { [1, 7, 12, 48][case as usize / 6 % 4] };
+            Sampler::persistent(&model, super::persistent::on_host::launch(threads, backwards)).unwrap()
+        }));
+        for sampler in samplers {
+            let images = sampler.sample(&model, &request, |_| Ok(())).unwrap().to_kind(Kind::Int64);
             assert_eq!(images.masked_select(&known), given.masked_select(&known), "case {case}");
             let outputs = model.outputs(&images, &conditioning, Mode::evaluation(Kind::Float), None);
             let logits = match model.mixture() {
@@ -109,6 +123,7 @@ fn an_error_from_the_progress_callback_stops_sampling() {
         drawing: Drawing::new(1.0, None).unwrap(),
         conditions: &conditions,
         known: None,
+        recorder: &|| None,
     };
     let outcome = Sampler::native(&model.network).sample(&model.network, &request, |_| Err(crate::Error::Interrupted));
     assert!(matches!(outcome, Err(crate::Error::Interrupted)));

@@ -9,6 +9,7 @@ use super::config::{Arch, Config, Text};
 use super::critic::{self, Captions, Critic};
 use super::generator::Generator;
 use super::recipe::{self, Options, Training};
+use crate::backend::replay::{Inputs, upload_all};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::model::Model;
@@ -141,14 +142,19 @@ impl Adversarial {
         })
     }
 
-    /// Standardised embeddings of one caption for each image of `batch`, and noise.
-    fn inputs(&self, batch: &Tensor, rng: &mut Stream) -> (Option<Tensor>, Tensor) {
-        let embeddings = (self.captions.as_ref().zip(self.model.network.standardiser.as_ref())).map(
-            |((all, ownership), standardiser)| {
-                standardiser.forward(&all.take(&Tensor::from_slice(&ownership.pick(batch, rng))))
-            },
-        );
-        (embeddings, random::normal(rng, &[batch.size()[0], self.model.config.noise_size()]).to_device(self.run.device))
+    /// One caption for each image of `batch`, and noise.
+    fn draw_prompts(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+        let captions = self.captions.as_ref();
+        let captions =
+            captions.map(|(all, owners)| ("captions", all.pick(&Tensor::from_slice(&owners.pick(batch, rng)))));
+        let noise = random::normal(rng, &[batch.size()[0], self.model.config.noise_size()]);
+        captions.into_iter().chain([("noise", noise)]).collect()
+    }
+
+    /// Standardised.
+    fn embeddings(&self, inputs: &Inputs) -> Option<Tensor> {
+        let ((all, _), standardiser) = self.captions.as_ref().zip(self.model.network.standardiser.as_ref())?;
+        Some(standardiser.forward(&all.rows(&inputs["captions"])))
     }
 }
 
@@ -169,13 +175,24 @@ impl Objective for Adversarial {
         self.training.pace
     }
 
+    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+        let crops = self.images.random_crops(batch.size()[0], [self.model.config.size; 2], rng);
+        self.draw_prompts(batch, rng)
+            .into_iter()
+            .chain([("images", self.images.pick(batch)), ("crops", crops)])
+            .collect()
+    }
+
     fn step(&mut self, step: &mut Step) {
-        let (size, precision) = (self.model.config.size, step.precision);
-        let real =
-            scaled(&crop_and_flip(&self.images.take(&step.batch), [size, size], true, &mut step.rng), 256, precision);
-        let (embeddings, noise) = self.inputs(&step.batch, &mut step.rng);
-        let drawn =
-            self.model.network.forward(embeddings.as_ref(), &noise, self.stages.clone(), Mode::training(precision));
+        let (size, precision, inputs) = (self.model.config.size, step.precision, step.inputs);
+        let real = crop_and_flip(&self.images.rows(&inputs["images"]), [size, size], &inputs["crops"]);
+        let (real, embeddings) = (scaled(&real, 256, precision), self.embeddings(inputs));
+        let drawn = self.model.network.forward(
+            embeddings.as_ref(),
+            &inputs["noise"],
+            self.stages.clone(),
+            Mode::training(precision),
+        );
         let (mean, players) =
             (drawn.condition.as_ref().map(|condition| &condition.mean), || self.critics.0.iter().zip(&drawn.images));
         let captions = embeddings.as_ref().zip(mean).map(|(embeddings, mean)| Captions { embeddings, mean });
@@ -210,10 +227,10 @@ impl Objective for Adversarial {
         for pass in 0..256u64.div_ceil(pace.batch_size.max(8) as u64) {
             let rng = &mut random::stream(self.run.seed, Purpose::Calibration, pass);
             let batch = random::integers(rng, pace.batch_size.max(8) as i64, pace.examples as i64);
-            let (embeddings, noise) = self.inputs(&batch, rng);
+            let inputs = upload_all(&self.draw_prompts(&batch, rng), self.run.device);
             model.network.forward(
-                embeddings.as_ref(),
-                &noise,
+                self.embeddings(&inputs).as_ref(),
+                &inputs["noise"],
                 self.stages.clone(),
                 Mode::calibration(self.run.precision, pass),
             );

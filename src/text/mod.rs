@@ -122,19 +122,22 @@ impl TextEncoder {
         captions.iter().map(|caption| self.config.vocabulary.encode(caption, self.config.arch.by_word())).collect()
     }
 
-    /// `[N, size]`, before normalisation.
-    pub fn forward(&self, captions: &[&[i64]], precision: Kind) -> Tensor {
-        let (count, stages, device) = (captions.len() as i64, self.config.arch.stages(), self.tokens.device());
-        let pooling: i64 = stages.iter().map(|(_, pool)| pool).product();
+    /// `[N, length]` on the CPU, with zeros after each caption up to a length that the pooling divides.
+    pub fn padded(&self, captions: &[&[i64]]) -> Tensor {
+        let pooling: i64 = self.config.arch.stages().iter().map(|(_, pool)| pool).product();
         let longest = captions.iter().map(|tokens| tokens.len()).max().unwrap_or(1).next_multiple_of(pooling as usize);
         let padded =
             captions.iter().flat_map(|tokens| tokens.iter().copied().chain(std::iter::repeat(0)).take(longest));
-        let tokens = Tensor::from_slice(&padded.collect::<Vec<_>>()).to_device(device);
+        Tensor::from_slice(&padded.collect::<Vec<_>>()).view([captions.len() as i64, -1])
+    }
 
+    /// `[N, size]`, before normalisation, from `padded` tokens on the encoder's device.
+    pub fn forward(&self, tokens: &Tensor, precision: Kind) -> Tensor {
+        let ((count, longest), stages) = (tokens.size2().expect("rows of tokens"), self.config.arch.stages());
         // Features past a caption's end are zeroed after every layer, as if the caption stood alone.
         let mut inside = tokens.ne(0).to_kind(precision).view([count, 1, -1, 1]);
         let mut x =
-            nn::look_up(&self.tokens, &tokens).view([count, 1, longest as i64, -1]).to_kind(precision) * &inside;
+            nn::look_up(&self.tokens, &tokens.view(-1)).view([count, 1, longest, -1]).to_kind(precision) * &inside;
         for ([weight, bias], (kernel, pool)) in self.convs.iter().zip(stages) {
             let taps = (0..kernel).map(|k| Tap { dy: 0, dx: k - (kernel - 1) / 2 }).collect();
             let sum = TapSum {
@@ -156,7 +159,7 @@ impl TextEncoder {
             let flat = Tensor::cat(&Vec::from_iter(layer.iter().map(|weight| weight.view(-1))), 0).to_kind(exact);
             let parts = flat.split_with_sizes(Vec::from_iter(layer.iter().map(|weight| weight.numel() as i64)), 0);
             let weights: Vec<Tensor> = parts.iter().zip(layer).map(|(part, weight)| part.view_as(weight)).collect();
-            let start = Tensor::zeros([1, count, width], (exact, device));
+            let start = Tensor::zeros([1, count, width], (exact, tokens.device()));
             steps = steps.gru(&start, &weights, true, 1, 0.0, steps.requires_grad(), false, true).0;
         }
         self.projection
@@ -181,7 +184,8 @@ impl TextEncoder {
         for (done, indices) in order.chunks(chunk).enumerate() {
             let batch: Vec<&[i64]> = indices.iter().map(|&index| &encoded[index][..]).collect();
             let places = Tensor::from_slice(&indices.iter().map(|&index| index as i64).collect::<Vec<_>>());
-            let _ = embeddings.index_copy_(0, &places.to_device(device), &nn::unit(&self.forward(&batch, precision)));
+            let vectors = self.forward(&self.padded(&batch).to_device(device), precision);
+            let _ = embeddings.index_copy_(0, &places.to_device(device), &nn::unit(&vectors));
             progress((done * chunk + indices.len()) as f64 / captions.len() as f64)?;
         }
         Ok(embeddings)

@@ -6,12 +6,14 @@ use tch::{Kind, Tensor};
 
 use super::captions::Ownership;
 use super::{Arch, Config, TextEncoder, Vocabulary};
+use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::model::Model;
 use crate::nn::params::{Params, Source};
 use crate::nn::{self, pyramid::Downsampler};
 use crate::optim::{Optimiser, Schedule, Settings};
+use crate::random::Stream;
 use crate::train::images::{Examples, crop_and_flip, scaled};
 use crate::train::{Budget, Objective, Pace, Recipe, Run, Step};
 
@@ -98,12 +100,17 @@ impl Objective for JointEmbedding {
         self.pace
     }
 
-    fn step(&mut self, step: &mut Step) {
-        let images = crop_and_flip(&self.images.take(&step.batch), self.crop, true, &mut step.rng);
-        let images = self.tower.0.forward(&scaled(&images, 256, step.precision)).to_kind(Kind::Float);
-        let picked = self.ownership.pick(&step.batch, &mut step.rng);
+    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+        let crops = self.images.random_crops(batch.size()[0], self.crop, rng);
+        let picked = self.ownership.pick(batch, rng);
         let captions: Vec<&[i64]> = picked.iter().map(|&index| &self.captions[index as usize][..]).collect();
-        let texts = self.model.network.forward(&captions, step.precision);
+        [("images", self.images.pick(batch)), ("crops", crops), ("tokens", self.model.network.padded(&captions))].into()
+    }
+
+    fn step(&mut self, step: &mut Step) {
+        let images = crop_and_flip(&self.images.rows(&step.inputs["images"]), self.crop, &step.inputs["crops"]);
+        let images = self.tower.0.forward(&scaled(&images, 256, step.precision)).to_kind(Kind::Float);
+        let texts = self.model.network.forward(&step.inputs["tokens"], step.precision);
         let loss = match self.options.recipe {
             Recipe::Fast => nn::contrastive_loss(&images, &texts),
             Recipe::Paper => structured_hinge(&images, &texts),

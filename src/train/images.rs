@@ -24,22 +24,33 @@ impl Examples {
         self.rows.size()[0] as usize
     }
 
-    pub fn take(&self, indices: &Tensor) -> Tensor {
-        self.rows.index_select(0, &indices.to_device(self.rows.device())).to_device(self.device)
+    /// What a step must send to the device for these examples: their indices, or else the rows themselves.
+    pub fn pick(&self, indices: &Tensor) -> Tensor {
+        if self.rows.device() == self.device { indices.shallow_clone() } else { self.rows.index_select(0, indices) }
+    }
+
+    /// The rows, from what `pick` gave, once that is on the device.
+    pub fn rows(&self, picked: &Tensor) -> Tensor {
+        if self.rows.device() == self.device { self.rows.index_select(0, picked) } else { picked.shallow_clone() }
+    }
+
+    /// A random crop of `size` for each of `count` images, half of them mirrored: `[3, count, 1]` on the CPU.
+    pub fn random_crops(&self, count: i64, size: [i64; 2], rng: &mut Stream) -> Tensor {
+        let room = [self.rows.size()[1] - size[0], 1, self.rows.size()[2] - size[1]];
+        Tensor::stack(&room.map(|room| random::integers(rng, count, room + 1)), 0).unsqueeze(2)
     }
 }
 
-/// Crops each of `[N, H, W, C]` images to `size` at a random place, and with `flip`, mirrors a random half.
-pub fn crop_and_flip(images: &Tensor, size: [i64; 2], flip: bool, rng: &mut Stream) -> Tensor {
-    let (count, height, width, colours) = images.size4().expect("a batch of images");
-    let offsets = |rng: &mut Stream, room: i64| random::integers(rng, count, room + 1).view([-1, 1]);
-    let places = |side: i64| Tensor::arange(side, (Kind::Int64, Device::Cpu));
-    let rows = offsets(rng, height - size[0]) + places(size[0]) + places(count).view([-1, 1]) * height;
-    let mirrored = offsets(rng, i64::from(flip));
-    let columns = offsets(rng, width - size[1]) + (places(size[1]) - mirrored * (size[1] - 1)).abs();
+/// Applies `Examples::random_crops` to `[N, H, W, C]` images.
+pub fn crop_and_flip(images: &Tensor, size: [i64; 2], crops: &Tensor) -> Tensor {
+    let (count, height, _, colours) = images.size4().expect("a batch of images");
+    let [top, mirrored, left] = [0, 1, 2].map(|index| crops.get(index));
+    let places = |side: i64| Tensor::arange(side, (Kind::Int64, images.device()));
+    let rows = top + places(size[0]) + places(count).view([-1, 1]) * height;
+    let columns = left + (places(size[1]) - mirrored * (size[1] - 1)).abs();
     // As one gather along each row's bytes, which is far quicker than indexing pixels.
-    let values = (columns.unsqueeze(-1) * colours + places(colours)).view([count, 1, -1]).to_device(images.device());
-    let rows = images.reshape([count * height, -1]).index_select(0, &rows.view(-1).to_device(images.device()));
+    let values = (columns.unsqueeze(-1) * colours + places(colours)).view([count, 1, -1]);
+    let rows = images.reshape([count * height, -1]).index_select(0, &rows.view(-1));
     rows.view([count, size[0], -1])
         .gather(2, &values.expand([count, size[0], -1], false), false)
         .view([count, size[0], size[1], colours])
@@ -72,7 +83,9 @@ mod tests {
     #[test]
     fn every_result_is_a_window_of_its_own_image_and_both_directions_occur() {
         let images = Tensor::arange(20 * 5 * 6 * 2, (Kind::Int64, Device::Cpu)).view([20, 5, 6, 2]);
-        let crops = crop_and_flip(&images, [3, 4], true, &mut random::stream(0, Purpose::Step, 0));
+        let crops =
+            Examples::new(&images, Device::Cpu).random_crops(20, [3, 4], &mut random::stream(0, Purpose::Step, 0));
+        let crops = crop_and_flip(&images, [3, 4], &crops);
         let is_window =
             |k: i64, crop: Tensor| (0..9).any(|at| images.get(k).narrow(0, at / 3, 3).narrow(1, at % 3, 4) == crop);
         let plain: Vec<bool> = (0..20).map(|k| is_window(k, crops.get(k))).collect();

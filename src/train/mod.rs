@@ -9,6 +9,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
+use crate::backend::replay::{Inputs, Recorder, Replay, upload_all};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::nn::params::{self, Params, Tensors};
@@ -83,7 +84,10 @@ impl Run {
 /// A model, its data and its losses.
 pub trait Objective: Send {
     fn pace(&self) -> Pace;
-    /// Computes each loss on `step.batch`, and hands it to `step.minimise`.
+    /// The host's part of a step: all that is random about a `[B]` batch of examples' indices, on the CPU.
+    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs;
+    /// The device's part: computes each loss from `step.inputs`, and hands it to `step.minimise`. It keeps the rules
+    /// of `backend::replay`.
     fn step(&mut self, step: &mut Step);
     /// Everything that training changes.
     fn parts(&self) -> (Vec<&Params>, Vec<&Optimiser>);
@@ -91,14 +95,11 @@ pub trait Objective: Send {
     fn snapshot(&self) -> Result<Checkpoint>;
 }
 
-/// One step's batch and randomness, which depend on the seed and the step's number alone.
 pub struct Step<'a> {
-    /// Indices of examples: `[B]` int64, on the CPU.
-    pub batch: Tensor,
-    pub rng: Stream,
+    /// What the objective drew, which depends on the seed and the step's number alone.
+    pub inputs: &'a Inputs,
     pub precision: Kind,
-    progress: Progress,
-    metrics: &'a mut BTreeMap<&'static str, (Tensor, u32)>,
+    totals: &'a mut BTreeMap<&'static str, Tensor>,
     action: Action<'a>,
 }
 
@@ -122,19 +123,17 @@ impl Step<'_> {
                     gradient *= *share;
                     all_reduce(&gradient);
                 }
-                optimiser.update(gradient, self.progress, self.precision);
+                optimiser.update(gradient, self.precision);
             }
             Action::Inspect(gradients) => gradients.push(optimiser.by_name(&optimiser.gradient(loss).copy())),
             Action::Nothing => {}
         }
     }
 
-    /// Adds a scalar to a running mean that stays on the device.
+    /// Adds a scalar to a running total that stays on the device.
     pub fn log(&mut self, name: &'static str, value: &Tensor) {
         let value = value.detach().to_kind(Kind::Float);
-        let (total, count) = self.metrics.entry(name).or_insert_with(|| (value.zeros_like(), 0));
-        *total += value;
-        *count += 1;
+        *self.totals.entry(name).or_insert_with(|| value.zeros_like()) += &value;
     }
 }
 
@@ -143,20 +142,37 @@ pub struct Trainer {
     run: Run,
     batches: Batches,
     steps: u64,
-    metrics: BTreeMap<&'static str, (Tensor, u32)>,
+    /// Of each metric, over the last `logged` steps.
+    totals: BTreeMap<&'static str, Tensor>,
+    logged: u32,
+    replay: Replay,
 }
 
 impl Trainer {
     pub fn new(objective: impl Objective + 'static, run: Run) -> Self {
         let Pace { examples, batch_size, .. } = objective.pace();
-        let batches = Batches::new(examples, batch_size, run.seed);
-        Self { objective: Box::new(objective), run, batches, steps: 0, metrics: BTreeMap::new() }
+        let (batches, replay) = (Batches::new(examples, batch_size, run.seed), Replay::new(run.device, None));
+        Self { objective: Box::new(objective), run, batches, steps: 0, totals: BTreeMap::new(), logged: 0, replay }
+    }
+
+    /// Has `step` run as a graph from now on.
+    pub fn record_with(&mut self, recorder: Option<Box<dyn Recorder>>) {
+        self.replay = Replay::new(self.run.device, recorder);
     }
 
     /// Trains on the next batch, with `spent` of the budget gone.
-    pub fn step(&mut self, spent: f64) {
-        self.run_step(spent, Action::Update(None));
+    pub fn step(&mut self, spent: f64) -> Result<()> {
+        let (drawn, precision) = (self.prepare(spent), self.run.precision);
+        self.replay.run(&drawn, |inputs| {
+            self.objective.step(&mut Step {
+                inputs,
+                precision,
+                totals: &mut self.totals,
+                action: Action::Update(None),
+            });
+        })?;
         self.steps += 1;
+        Ok(())
     }
 
     /// As `step`, on this process's part of the batch.
@@ -190,24 +206,30 @@ impl Trainer {
         rank * size / count..(rank + 1) * size / count
     }
 
-    fn run_step<'a>(&'a mut self, spent: f64, action: Action<'a>) {
+    /// The host's part of the next step.
+    fn prepare(&mut self, spent: f64) -> Inputs {
         let (rows, mut rng) = (self.own_rows(), random::stream(self.run.seed, Purpose::Step, self.steps));
         rng.set_stream(self.run.shard.rank as u64);
-        let mut step = Step {
-            batch: self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64),
-            rng,
-            precision: self.run.precision,
-            progress: Progress { step: self.steps, spent },
-            metrics: &mut self.metrics,
-            action,
-        };
-        self.objective.step(&mut step);
+        self.objective.parts().1.iter().for_each(|optimiser| optimiser.prepare(Progress { step: self.steps, spent }));
+        self.logged += 1;
+        self.objective.draw(&self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64), &mut rng)
+    }
+
+    /// A step that is never a graph.
+    fn run_step(&mut self, spent: f64, action: Action) {
+        let (inputs, precision) = (&upload_all(&self.prepare(spent), self.run.device), self.run.precision);
+        self.objective.step(&mut Step { inputs, precision, totals: &mut self.totals, action });
     }
 
     /// The mean of each metric since the last call. This waits for the device.
     pub fn take_metrics(&mut self) -> BTreeMap<&'static str, f64> {
-        let metrics = std::mem::take(&mut self.metrics).into_iter();
-        metrics.map(|(name, (total, count))| (name, total.double_value(&[]) / f64::from(count))).collect()
+        let steps = f64::from(std::mem::take(&mut self.logged));
+        let take = |(&name, total): (_, &mut Tensor)| {
+            let mean = total.double_value(&[]) / steps;
+            let _ = total.zero_();
+            (name, mean)
+        };
+        self.totals.iter_mut().filter(|_| steps > 0.0).map(take).collect()
     }
 
     fn live_tensors(&self) -> Tensors {

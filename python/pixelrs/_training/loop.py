@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Generic, TypeVar, cast
 
-from .. import _progress
+from .. import _graphs, _progress
 from .._arguments import to_json
 from .._extension import native
 from .._model import MODEL_FILE, Metrics, Model, read_checkpoint
@@ -62,6 +62,7 @@ def fit(task: Task[M], run: Run, folder: Callable[[], Path]) -> M:
     """Trains until the budget is spent, and returns the best model. `folder` claims the run's; a saved state in it
     is resumed."""
     if run.shard["count"] == 1:
+        task.trainer.record_with(_graphs.recorder_for(run.cuda))
         return _fit_in(folder(), task, run, run.cuda)
     shared = SharedTrainer(task.trainer, run.cuda)
     model = shared.lead(lambda: _fit_in(folder(), replace(task, trainer=cast(native.Trainer, shared)), run, None))

@@ -1,0 +1,233 @@
+// The persistent sampler. A block draws one whole image by interpreting the plan, with no launch per pixel.
+// mod.rs fills these structures and documents their fields. It needs no header, and runs with any block size up to
+// MOST_THREADS.
+
+constexpr int MOST_THREADS = 512;
+constexpr int ROWS = 8;     // sites in one product
+constexpr int SPAN = 256;   // features in one product
+constexpr int PARTS = 32;   // threads that share the levels of one site
+constexpr int SITES = 64;   // sites drawn at once
+constexpr int SHARED = ROWS * MOST_THREADS;
+static_assert(2 * SPAN <= MOST_THREADS && 2 * SITES * PARTS <= SHARED, "shared memory is too small");
+
+enum Activation { IDENTITY, RELU, GATE };
+
+struct Place {
+  int start, width, row_mask, columns, dy, dx, length;
+};
+
+struct Op {
+  int target, runs, addends, weight, bias, norm, activation;
+};
+
+struct Step {
+  int y, x, count, starts_row;
+};
+
+struct Job {
+  const Op* ops;
+  const Place* places;
+  const int* pass_ends;
+  const Step* steps;
+  const float* weights;
+  const float* table;
+  const float* biases;
+  const float* noise;
+  int* values;
+  float* state;
+  int first_step, last_step, row_ops, passes, skew;
+  int height, width, colours, levels, features, components;
+  int bias_stride, state_size, scratch, top_k;
+  float sharpness, least_log_scale;
+};
+
+// Pixels along a row or along a wavefront.
+struct Sites {
+  int y, x, dy, dx, count;
+};
+
+__device__ inline int least(int a, int b) { return a < b ? a : b; }
+
+__device__ inline int address(const Place& place, const Sites& sites, int site) {
+  const int row = (sites.y + site * sites.dy + place.dy) & place.row_mask;
+  return place.start + (row * place.columns + least(sites.x + site * sites.dx + place.dx, place.columns - 1)) * place.width;
+}
+
+// Every `slices`-th term of one column's sums, for `rows` sites from `first` on. They go to `sums`, `stride` apart.
+template <int R>
+__device__ inline void multiply(const Job& job, const Op& op, const float* state, const Sites& sites, int first, int rows,
+                                int column, int columns, int slice, int slices, float* sums, int stride) {
+  float sum[R] = {};
+  const float* __restrict__ weight = job.weights + op.weight + column;
+  for (int run = 0; run < op.runs; ++run) {
+    const Place place = job.places[op.target + 1 + run];
+    int start[R];
+#pragma unroll
+    for (int r = 0; r < R; ++r) start[r] = address(place, sites, first + least(r, rows - 1));
+#pragma unroll 4
+    for (int k = slice; k < place.length; k += slices) {
+      const float factor = weight[k * columns];
+#pragma unroll
+      for (int r = 0; r < R; ++r) sum[r] += state[start[r] + k] * factor;
+    }
+    weight += place.length * columns;
+  }
+#pragma unroll
+  for (int r = 0; r < R; ++r) sums[r * stride] = sum[r];
+}
+
+__device__ inline void run(const Job& job, const Op op, float* state, const Sites& sites, float* shared) {
+  const Place target = job.places[op.target];
+  const int thread = threadIdx.x, threads = blockDim.x;
+  const int width = target.length, halves = op.activation == GATE ? 2 : 1;
+  const float* bias = job.biases + (long long)blockIdx.x * job.bias_stride + op.bias;
+  for (int first = 0; first < sites.count; first += ROWS) {
+    for (int lowest = 0; lowest < width; lowest += SPAN) {
+      // `shared` is [slices, ROWS, halves, span].
+      const int rows = least(ROWS, sites.count - first), span = least(SPAN, width - lowest), across = halves * span;
+      const int slices = op.runs == 0 ? 0 : threads < across ? 1 : least(threads / across, 16);
+      for (int item = thread; item < slices * across; item += threads) {
+        const int slice = item / across, own = item % across, column = own / span * width + lowest + own % span;
+        float* sums = shared + slice * ROWS * across + own;
+        if (rows == 1) {
+          multiply<1>(job, op, state, sites, first, rows, column, halves * width, slice, slices, sums, across);
+        } else {
+          multiply<ROWS>(job, op, state, sites, first, rows, column, halves * width, slice, slices, sums, across);
+        }
+      }
+      __syncthreads();
+      for (int item = thread; item < rows * span; item += threads) {
+        const int row = item / span, feature = lowest + item % span;
+        const auto total = [&](int half) {
+          float sum = bias[half * width + feature];
+          for (int k = 0; k < op.addends; ++k) {
+            sum += state[address(job.places[op.target + 1 + op.runs + k], sites, first + row) + half * width + feature];
+          }
+          for (int slice = 0; slice < slices; ++slice) sum += shared[(slice * ROWS + row) * across + half * span + item % span];
+          return sum;
+        };
+        float value = total(0);
+        if (op.activation == RELU) value = fmaxf(value, 0.0f);
+        if (op.activation == GATE) value = tanhf(value) / (1.0f + expf(-total(1)));
+        if (op.norm >= 0) value = value * job.weights[op.norm + feature] + job.weights[op.norm + width + feature];
+        state[address(target, sites, first + row) + feature] = value;
+      }
+      __syncthreads();
+    }
+  }
+}
+
+__device__ inline float log_sigmoid(float x) { return fminf(x, 0.0f) - log1pf(expf(-fabsf(x))); }
+
+// Component k's log-probability that `colour` is `level`. See logistic.rs for the rows of `outputs`.
+__device__ inline float log_mass(const Job& job, const float* outputs, int k, int colour, int level, const int* values) {
+  const float half_bin = 1.0f / (job.levels - 1);
+  const auto row = [&](int index) { return outputs[index * job.components + k]; };
+  float mean = row(1 + colour);
+  for (int earlier = 0; earlier < colour; ++earlier) {
+    mean += tanhf(row(1 + 2 * job.colours + colour * (colour - 1) / 2 + earlier)) * (values[earlier] * 2 * half_bin - 1.0f);
+  }
+  const float sharpness = expf(-fmaxf(row(1 + job.colours + colour), job.least_log_scale));
+  const float middle = (level * 2 * half_bin - 1.0f - mean) * sharpness, half = half_bin * sharpness;
+  if (level == 0) return log_sigmoid(middle + half);
+  if (level == job.levels - 1) return log_sigmoid(half - middle);
+  return log_sigmoid(middle + half) + log_sigmoid(half - middle) + logf(fmaxf(-expm1f(-2.0f * half), 1e-30f));
+}
+
+__device__ inline float logit(const Job& job, const float* outputs, int colour, int level, const int* values) {
+  if (job.components == 0) return outputs[colour * job.levels + level];
+  float peak = -1e30f, sum = 0.0f;
+  for (int k = 0; k < job.components; ++k) {
+    float joint = outputs[k] + log_mass(job, outputs, k, colour, level, values);
+    for (int earlier = 0; earlier < colour; ++earlier) joint += log_mass(job, outputs, k, earlier, values[earlier], values);
+    const float higher = fmaxf(peak, joint);
+    sum = sum * expf(peak - higher) + expf(joint - higher);
+    peak = higher;
+  }
+  return peak + logf(sum);
+}
+
+// The first of `weights` at which their running sum reaches `left`, which keeps the remainder before it.
+// Rounding can leave a little over, which goes to the last one that is possible.
+__device__ inline int pick(const float* weights, int count, float& left) {
+  int chosen = 0;
+  float before = left, rest = left;
+  for (int k = 0; k < count; ++k) {
+    if (weights[k] <= 0.0f) continue;
+    chosen = k, before = rest, rest -= weights[k];
+    if (rest <= 0.0f) break;
+  }
+  left = before;
+  return chosen;
+}
+
+// Draws one colour at up to SITES sites, and writes its input features.
+__device__ inline void draw(const Job& job, float* state, const Sites& sites, int colour, float* shared) {
+  const int thread = threadIdx.x, threads = blockDim.x, levels = job.levels, each = (levels + PARTS - 1) / PARTS;
+  const Place pixels = job.places[0], outputs = job.places[1];
+  const auto pixel = [&](int site) {
+    const long long row = (long long)blockIdx.x * job.height + sites.y + site * sites.dy;
+    return (row * job.width + sites.x + site * sites.dx) * job.colours;
+  };
+  float *logits = state + job.scratch, *weights = logits + sites.count * levels;  // each [sites, levels]
+  float *peaks = shared, *sums = shared + SITES * PARTS;                          // each [sites, PARTS]
+
+  for (int item = thread; item < sites.count * levels; item += threads) {
+    const int site = item / levels;
+    logits[item] = logit(job, state + address(outputs, sites, site), colour, item % levels, job.values + pixel(site));
+  }
+  __syncthreads();
+  for (int item = thread; item < sites.count * PARTS; item += threads) {
+    float peak = -1e30f;
+    for (int level = item % PARTS; level < levels; level += PARTS) peak = fmaxf(peak, logits[item / PARTS * levels + level]);
+    peaks[item] = peak;
+  }
+  __syncthreads();
+  for (int item = thread; item < sites.count * PARTS; item += threads) {
+    const int site = item / PARTS, first = item % PARTS * each;
+    const float* own = logits + site * levels;
+    float peak = -1e30f, sum = 0.0f;
+    for (int part = 0; part < PARTS; ++part) peak = fmaxf(peak, peaks[site * PARTS + part]);
+    for (int level = first; level < least(first + each, levels); ++level) {
+      int likelier = 0;
+      for (int other = 0; job.top_k < levels && other < levels; ++other) likelier += own[other] > own[level];
+      sum += weights[site * levels + level] = likelier < job.top_k ? expf((own[level] - peak) * job.sharpness) : 0.0f;
+    }
+    sums[item] = sum;
+  }
+  __syncthreads();
+  for (int site = thread; site < sites.count; site += threads) {
+    int& value = job.values[pixel(site) + colour];
+    if (value < 0) {
+      float left = 0.0f;
+      for (int part = 0; part < PARTS; ++part) left += sums[site * PARTS + part];
+      left *= job.noise[pixel(site) + colour];
+      const int first = pick(sums + site * PARTS, PARTS, left) * each;
+      value = first + pick(weights + site * levels + first, least(each, levels - first), left);
+    }
+    const float* __restrict__ embedded = job.table + (colour * levels + value) * job.features;
+    float* features = state + address(pixels, sites, site) + colour * job.features;
+    for (int k = 0; k < job.features; ++k) features[k] = embedded[k];
+  }
+  __syncthreads();
+}
+
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) sample(const Job job) {
+  __shared__ float shared[SHARED];
+  float* state = job.state + (long long)blockIdx.x * job.state_size;
+  const int colours_a_pass = job.colours / job.passes;
+  for (int index = job.first_step; index < job.last_step; ++index) {
+    const Step step = job.steps[index];
+    const Sites row = {step.y, 0, 0, 1, job.width}, front = {step.y, step.x, 1, -job.skew, step.count};
+    // Row ops come first, so one loop runs both kinds.
+    for (int pass = 0, op = step.starts_row ? 0 : job.row_ops; pass < job.passes; ++pass) {
+      for (; op < job.pass_ends[pass]; ++op) run(job, job.ops[op], state, op < job.row_ops ? row : front, shared);
+      for (int colour = pass * colours_a_pass; colour < (pass + 1) * colours_a_pass; ++colour) {
+        for (int first = 0; first < front.count; first += SITES) {
+          const Sites some = {front.y + first, front.x - first * job.skew, 1, -job.skew, least(SITES, front.count - first)};
+          draw(job, state, some, colour, shared);
+        }
+      }
+    }
+  }
+}

@@ -1,0 +1,179 @@
+//! The CUDA back end: the plan as tables of integers, which `kernel.cu` interprets. torch owns all the memory.
+
+#[cfg(all(test, target_os = "linux"))]
+pub mod on_host;
+
+use std::ffi::c_void;
+
+use tch::{Device, Kind, Tensor};
+
+use super::plan::{Buffer, Plan};
+use super::{Batch, Drawing, Progress};
+use crate::backend::cuda::Function;
+use crate::error::{Result, ensure, invalid};
+use crate::kernels::Tap;
+use crate::nn::Activation;
+use crate::pixelcnn::graph::{MAP, PIXELS};
+use crate::pixelcnn::logistic::LEAST_LOG_SCALE;
+
+pub const SOURCE: &str = include_str!("kernel.cu");
+/// The kernel's `MOST_THREADS`.
+const THREADS: u32 = 512;
+/// Multiply-adds that a block does between two reports of progress.
+const WORK_BETWEEN_REPORTS: usize = 1 << 30;
+
+/// The kernel's parameter. Tables, then a batch's tensors, then sizes.
+#[repr(C)]
+pub struct Job {
+    /// For each op: its first place, which is its target; how many runs and then addends follow that; where its
+    /// weights, biases and norm start; and its activation.
+    ops: *mut c_void,
+    /// See `place`. The first two are the pixels and the head's outputs.
+    places: *mut c_void,
+    pass_ends: *mut c_void,
+    /// For each step: its first site, its number of sites, and whether the row ops run.
+    steps: *mut c_void,
+    weights: *mut c_void,
+    table: *mut c_void,
+    /// `[1 or B, every op's columns]`
+    biases: *mut c_void,
+    noise: *mut c_void,
+    values: *mut c_void,
+    /// `[B, state_size]`: the plan's buffers, and from `scratch` on, room for the logits and weights of a step.
+    state: *mut c_void,
+    first_step: i32,
+    last_step: i32,
+    row_ops: i32,
+    passes: i32,
+    skew: i32,
+    /// Height, width, colours, levels, input features of a value, and components: 0 for a softmax.
+    shape: [i32; 6],
+    bias_stride: i32,
+    state_size: i32,
+    scratch: i32,
+    top_k: i32,
+    sharpness: f32,
+    least_log_scale: f32,
+}
+
+// SAFETY: plain data, laid out as the kernel's `Job`.
+unsafe impl cudarc::driver::DeviceRepr for Job {}
+
+/// Runs the kernel with one block for each of so many images.
+pub type Launch = Box<dyn Fn(&Job, u32) -> Result<()> + Send>;
+
+pub fn on_gpu(device: Device) -> Result<Launch> {
+    let Device::Cuda(index) = device else {
+        return Err(invalid!("backend=\"kernel\" needs a model on a GPU: load it with device=\"cuda\""));
+    };
+    let function = Function::new(SOURCE, "sample", index)?;
+    // SAFETY: only `Persistent::sample` makes a `Job`, from tensors that outlive the launch.
+    Ok(Box::new(move |job, images| unsafe { function.run(job, images, THREADS) }))
+}
+
+pub struct Persistent {
+    launch: Launch,
+    /// The first five fields of `Job`.
+    tables: [Tensor; 5],
+    state_size: usize,
+}
+
+/// `length` floats of a buffer, from feature `first` of the pixel at `tap`.
+fn place(buffer: Buffer, tap: Tap, first: usize, length: usize) -> [i32; 7] {
+    let Buffer { start, width, rows, columns, left } = buffer;
+    let [start, width, row_mask, columns, left, length] =
+        [start + first, width, rows - 1, columns, left, length].map(|size| size as i32);
+    [start, width, row_mask, columns, tap.dy as i32, tap.dx as i32 + left, length]
+}
+
+impl Persistent {
+    pub fn new(plan: &Plan, launch: Launch) -> Result<Self> {
+        let centre = |id: usize, first, length| place(plan.buffers[id], Tap::CENTRE, first, length);
+        let (mut ops, mut places) = (Vec::new(), vec![centre(PIXELS, 0, 0), centre(plan.outputs, 0, 0)]);
+        let (mut weights, mut stored, mut bias) = (Vec::new(), 0, 0);
+        for op in plan.ops() {
+            let target = places.len();
+            places.push(centre(op.target, op.features.start, op.features.len()));
+            places.extend(op.runs().map(|(id, tap, length)| place(plan.buffers[id], tap, 0, length)));
+            let runs = places.len() - target - 1;
+            places.extend(op.addends.iter().map(|&(id, first)| centre(id, first, 0)));
+            let norm = if op.norm.is_some() { (stored + op.weight.numel()) as i32 } else { -1 };
+            let activation = [Activation::Identity, Activation::Relu, Activation::Gate]
+                .iter()
+                .position(|&known| known == op.activation)
+                .expect("the activation of a PixelCNN");
+            ops.extend([target, runs, op.addends.len(), stored, bias].map(|index| index as i32));
+            ops.extend([norm, activation as i32]);
+            for part in [&op.weight].into_iter().chain(op.norm.iter().flatten()) {
+                stored += part.numel();
+                weights.push(part.reshape(-1));
+            }
+            bias += op.weight.size()[1] as usize;
+        }
+        let pass_ends = plan.passes.iter().scan(plan.row_ops.len(), |end, ops| {
+            *end += ops.len();
+            Some(*end as i32)
+        });
+        let step = |step: usize| {
+            let (y, x) = plan.sites(step).next().unwrap_or_default();
+            [y, x, plan.sites(step).count(), plan.row_sites(step).count()].map(|number| number as i32)
+        };
+        let table = |values: &[i32]| Tensor::from_slice(values).to_device(plan.table.device());
+        let state_size = plan.state_size() + 2 * plan.width.div_ceil(plan.skew) * plan.levels;
+        ensure!(stored.max(state_size) < 1 << 31, "the model is too large for this backend: use backend=\"tensor\"");
+        let tables = [
+            table(&ops),
+            table(places.as_flattened()),
+            table(&pass_ends.collect::<Vec<_>>()),
+            table(&(0..plan.steps()).flat_map(step).collect::<Vec<_>>()),
+            Tensor::cat(&weights, 0),
+        ];
+        Ok(Self { launch, tables, state_size })
+    }
+
+    pub(super) fn sample(&self, plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
+        let (device, count) = (plan.table.device(), batch.noise.size()[0]);
+        let [noise, values, table] =
+            [&batch.noise, &batch.given, &plan.table].map(|all| all.to_device(device).contiguous());
+        let state = Tensor::zeros([count, self.state_size as i64], (Kind::Float, device));
+        if let Some(map) = batch.conditioning.map.map(|map| map.flatten(1, -1)) {
+            state.narrow(1, plan.buffers[MAP].start as i64, map.size()[1]).copy_(&map);
+        }
+        let shifts = batch.conditioning.bias.as_ref();
+        let rows = if shifts.is_some() { count } else { 1 };
+        let biases = Tensor::cat(&Vec::from_iter(plan.ops().map(|op| op.bias(shifts).expand([rows, -1], false))), 1);
+        let [ops, places, pass_ends, steps, weights] = self.tables.each_ref().map(Tensor::data_ptr);
+        let (features, components) = (table.size()[1] as usize, plan.mixture.map_or(0, |mixture| mixture.components));
+        let mut job = Job {
+            ops,
+            places,
+            pass_ends,
+            steps,
+            weights,
+            table: table.data_ptr(),
+            biases: biases.data_ptr(),
+            noise: noise.data_ptr(),
+            values: values.data_ptr(),
+            state: state.data_ptr(),
+            first_step: 0,
+            last_step: 0,
+            row_ops: plan.row_ops.len() as i32,
+            passes: plan.passes.len() as i32,
+            skew: plan.skew as i32,
+            shape: [plan.height, plan.width, plan.colours, plan.levels, features, components as usize]
+                .map(|n| n as i32),
+            bias_stride: if rows > 1 { biases.size()[1] as i32 } else { 0 },
+            state_size: self.state_size as i32,
+            scratch: plan.state_size() as i32,
+            top_k: drawing.top_k.unwrap_or(i64::MAX).min(plan.levels as i64) as i32,
+            sharpness: drawing.sharpness as f32,
+            least_log_scale: LEAST_LOG_SCALE as f32,
+        };
+        for steps in plan.stretches(WORK_BETWEEN_REPORTS) {
+            (job.first_step, job.last_step) = (steps.start as i32, steps.end as i32);
+            (self.launch)(&job, count as u32)?;
+            progress(steps.end as f64 / plan.steps() as f64)?;
+        }
+        Ok(values)
+    }
+}
