@@ -76,7 +76,7 @@ impl<S: Simd> Lanes<S> {
         self.exp_from(0)
     }
 
-    /// As `exp`, leaving out the series' `skipped` smallest terms. None is exact in fp32, and three in bf16.
+    /// As `exp`, leaving out the series' `skipped` smallest terms. None is exact in fp32, and two in bf16.
     #[inline(always)]
     fn exp_from(self, skipped: usize) -> Self {
         // Adding this rounds to an integer n, and leaves n + 127, the exponent bits of 2^n, at the low end.
@@ -146,7 +146,7 @@ pub trait Machine: Copy + Send + Sync {
     /// e^x, as exactly as an element can hold it.
     #[inline(always)]
     fn exp(self, x: Lanes<Self::Simd>) -> Lanes<Self::Simd> {
-        x.exp_from(3 * (Self::PER_WORD - 1))
+        x.exp_from(2 * (Self::PER_WORD - 1))
     }
 
     /// Where each vector of a `count`-long slice starts.

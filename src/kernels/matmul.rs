@@ -71,16 +71,10 @@ impl Panels {
 
     /// Packs matrices of `columns` columns, one below the other. Each is padded with zero rows to whole words.
     pub fn of<'a, M: Machine>(machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>, columns: usize) -> Self {
+        let runs: Vec<_> = blocks.into_iter().map(|block| (block, block.get(columns..).unwrap_or(&[]))).collect();
         let mut panels = Self::new::<M>(columns);
-        panels.fill(machine, blocks);
+        panels.fill_pairs(machine, &runs, M::PER_WORD * columns);
         panels
-    }
-
-    /// As `of`, in this one's memory.
-    pub fn fill<'a, M: Machine>(&mut self, machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>) {
-        let runs =
-            blocks.into_iter().map(|block| (block, block.get(self.columns..).unwrap_or(&[]))).collect::<Vec<_>>();
-        self.fill_pairs(machine, &runs, M::PER_WORD * self.columns);
     }
 
     /// Packs rows of words from pairs of matrices, whose rows start `step` apart. See `Machine::words`.

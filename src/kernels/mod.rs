@@ -2,6 +2,7 @@
 
 pub mod activation;
 pub mod matmul;
+pub mod newton_schulz;
 pub mod norm;
 pub mod strided;
 pub mod tap_sum;

@@ -1,6 +1,6 @@
 //! Small convolutional networks between an image of any size and a vector.
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::conv::{Conv, Shape, Spec};
 use super::dense::Linear;
@@ -40,17 +40,16 @@ impl Downsampler {
         Ok(Self { convs, linear: Linear::new(&scope.at("linear"), places * width, outputs)?, is_pooled })
     }
 
-    pub fn forward(&self, images: &Tensor) -> Tensor {
+    /// `last` is the precision of the linear layer.
+    pub fn forward(&self, images: &Tensor, last: Kind) -> Tensor {
         let features = self.convs.iter().fold(images.shallow_clone(), |x, conv| {
             let [bottom, right] = [1, 2].map(|axis| x.size()[axis] % 2);
             let even = if bottom + right > 0 { x.constant_pad_nd([0, 0, 0, right, 0, bottom]) } else { x };
             conv.forward(&even, Mode::evaluation(images.kind()))
         });
-        self.linear.forward(&if self.is_pooled {
-            features.mean_dim(&[1, 2][..], false, None)
-        } else {
-            features.flatten(1, -1)
-        })
+        let vectors =
+            if self.is_pooled { features.mean_dim(&[1, 2][..], false, None) } else { features.flatten(1, -1) };
+        self.linear.forward(&vectors.to_kind(last))
     }
 }
 

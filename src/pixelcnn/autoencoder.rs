@@ -73,9 +73,11 @@ impl Network for Autoencoder {
 }
 
 impl Autoencoder {
-    fn codes(&self, images: &Tensor, precision: Kind) -> Tensor {
+    /// `last` is the precision of the last layer.
+    fn codes(&self, images: &Tensor, precision: Kind, last: Kind) -> Tensor {
         // The likelihood barely resists a growing code, so it is bounded.
-        (self.encoder.forward(&scaled(images, self.image.levels, precision)).to_kind(nn::exact(precision)) / 3.0).tanh()
+        (self.encoder.forward(&scaled(images, self.image.levels, precision), last).to_kind(nn::exact(last)) / 3.0)
+            .tanh()
             * 3.0
     }
 
@@ -97,8 +99,9 @@ impl Autoencoder {
     /// `[N, latent]` f32, on the CPU.
     pub fn encode(&self, images: &Tensor, progress: impl FnMut(f64) -> Result<()>) -> Result<Tensor> {
         self.image.check_images(images)?;
-        // In f64, so that a code, and the image drawn from it, does not depend on its batch.
-        self.in_chunks(images, progress, |images| self.codes(images, Kind::Double).to_kind(Kind::Float))
+        // A code, and the image drawn from it, must not depend on its batch. That takes f64 in libtorch's products.
+        let precision = if self.device == Device::Cpu { Kind::Float } else { Kind::Double };
+        self.in_chunks(images, progress, |images| self.codes(images, precision, Kind::Double).to_kind(Kind::Float))
     }
 
     /// The MSE decoder's images, on the CPU.
@@ -173,7 +176,7 @@ impl Objective for Reconstruction {
 
     fn step(&mut self, step: &mut Step) {
         let (network, (images, _)) = (&self.model.network, self.feed.take(step.inputs));
-        let codes = network.codes(&images, step.precision);
+        let codes = network.codes(&images, step.precision, step.precision);
         let (name, loss, unit) = match &network.decoder {
             Decoder::PixelCnn(decoder) => {
                 let conditioning = decoder.conditioner.forward(Some(&codes), step.precision);
@@ -200,7 +203,7 @@ impl Objective for Reconstruction {
         let model = self.model.copy_with([])?;
         if let Decoder::PixelCnn(decoder) = &model.network.decoder {
             self.feed.calibrate(decoder.config.arch, &self.run, |images, _, mode| {
-                let codes = model.network.codes(images, mode.precision);
+                let codes = model.network.codes(images, mode.precision, mode.precision);
                 decoder.nats(images, &decoder.conditioner.forward(Some(&codes), mode.precision), mode, None)
             });
         }

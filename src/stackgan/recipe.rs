@@ -73,10 +73,10 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
         };
     }
     let adam = |rate| Settings::adam(rate, [0.0, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.3 });
-    let rate = run.rate.unwrap_or(4e-4);
+    let rate = run.rate.unwrap_or(6e-4);
     let pace = run.pace(examples, if run.device.is_cuda() { 64 } else { 8 }, Budget::Steps(40_000));
     let generator = Settings { average: Some(0.05), ..adam(rate) };
     // The branches' losses add up, so the KL term grows with their number.
-    let divergence_weight = 0.4 * if config.arch == Arch::V2 { config.sizes().len() as f64 } else { 1.0 };
-    Training { pace, generator, critics: adam(5.0 * rate), divergence_weight, colour_consistency }
+    let divergence_weight = 0.7 * if config.arch == Arch::V2 { config.sizes().len() as f64 } else { 1.0 };
+    Training { pace, generator, critics: adam(3.0 * rate), divergence_weight, colour_consistency }
 }

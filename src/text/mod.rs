@@ -135,9 +135,12 @@ impl TextEncoder {
     pub fn forward(&self, tokens: &Tensor, precision: Kind) -> Tensor {
         let ((count, longest), stages) = (tokens.size2().expect("rows of tokens"), self.config.arch.stages());
         // Features past a caption's end are zeroed after every layer, as if the caption stood alone.
-        let mut inside = tokens.ne(0).to_kind(precision).view([count, 1, -1, 1]);
+        // Captions are the rows of images, whose taps never leave their row. The kernels prefer few, larger images.
+        let rows = (1..=8).rfind(|rows| count % rows == 0 && 2 * rows <= count).unwrap_or(1);
+        let mut inside = tokens.ne(0).to_kind(precision).view([-1, rows, longest, 1]);
         let mut x =
-            nn::look_up(&self.tokens, &tokens.view(-1)).view([count, 1, longest, -1]).to_kind(precision) * &inside;
+            nn::look_up(&self.tokens, &tokens.view(-1)).view([count / rows, rows, longest, -1]).to_kind(precision)
+                * &inside;
         for ([weight, bias], (kernel, pool)) in self.convs.iter().zip(stages) {
             let taps = (0..kernel).map(|k| Tap { dy: 0, dx: k - (kernel - 1) / 2 }).collect();
             let sum = TapSum {
@@ -152,8 +155,8 @@ impl TextEncoder {
             }
         }
         let exact = nn::exact(precision);
-        let (width, inside) = (self.config.widths[3], inside.squeeze_dim(1).to_kind(exact));
-        let mut steps = x.squeeze_dim(1).to_kind(exact).layer_norm([width], None::<Tensor>, None, 1e-5, false);
+        let (width, inside) = (self.config.widths[3], inside.flatten(0, 1).to_kind(exact));
+        let mut steps = x.flatten(0, 1).to_kind(exact).layer_norm([width], None::<Tensor>, None, 1e-5, false);
         for layer in self.recurrent.chunks(4) {
             // cuDNN warns on every call unless a layer's weights fill one buffer of their own.
             let flat = Tensor::cat(&Vec::from_iter(layer.iter().map(|weight| weight.view(-1))), 0).to_kind(exact);

@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from pixelrs import StackGAN, _native
 
-KL_WEIGHTS = {"paper": 2.0, "fast": 0.4}
+KL_WEIGHTS = {"paper": 2.0, "fast": 0.7}
+FEATURE_GAIN = 4.0
 CONTRASTIVE_SCALE = 10.0
 MATCHING_WEIGHTS = {"discriminator": 0.2, "generator": 0.2}
 
@@ -364,7 +365,7 @@ class ContrastiveCritic(nn.Module):
         """Scores, and the predicted embeddings if there is a head for them."""
         for conv in self.trunk:
             x = functional.leaky_relu(conv(x), 0.2)
-        outputs = [head(x).flatten(1) for head in self.heads]
+        outputs = [head(FEATURE_GAIN * x).flatten(1) for head in self.heads]
         cosine = 0 if embeddings is None else functional.cosine_similarity(outputs[1], embeddings)
         return outputs[0][:, 0] + cosine, outputs[-1]
 

@@ -2,7 +2,8 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::convolution::{Convolution, Shape, WeightGradient, band_rows};
+use super::convolution::{Convolution, Shape};
+use super::weight_gradient::{WeightGradient, band_rows, row_pairs};
 use super::{BAND, Finish, TapSum, Term, bands};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
@@ -119,7 +120,7 @@ impl Kernel for Backward<'_> {
             for (band, of_band) in
                 of_sum.chunks(rows * shape.width * columns).enumerate().filter(|_| !inputs.is_empty())
             {
-                worker.packed.fill(machine, of_band.chunks(shape.width * columns));
+                worker.packed.fill_pairs(machine, &row_pairs::<M>(of_band, shape.width * columns), columns);
                 worker.weights.iter_mut().for_each(|weight| weight.add_band(machine, band * rows, &worker.packed));
             }
         });

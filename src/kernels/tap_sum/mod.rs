@@ -4,6 +4,7 @@
 mod backward;
 mod convolution;
 mod forward;
+mod weight_gradient;
 
 use std::ops::Range;
 

@@ -15,6 +15,8 @@ use crate::stackgan::generator::series;
 
 /// Features at 128, 64, 32, 16, 8 and 4 pixels.
 const WIDTHS: [i64; 6] = [16, 16, 32, 64, 96, 192];
+/// Under spectral norm alone, a score moves no faster than its image does, which is too weak to judge fine detail.
+const GAIN: f64 = 4.0;
 /// Of the discriminator's contrastive loss, and the default for the generator's.
 const MATCHING_WEIGHT: f64 = 0.2;
 
@@ -59,7 +61,7 @@ impl Contrastive {
                 Mode::training(precision),
             )
         });
-        let features = features.flatten(1, -1).to_kind(Kind::Float);
+        let features = features.flatten(1, -1).to_kind(Kind::Float) * GAIN;
         (self.trunk.len()..)
             .zip(&self.heads)
             .map(|(index, head)| head.forward_with(&features, &spectral_norm(&head.weight, &self.directions[index])))

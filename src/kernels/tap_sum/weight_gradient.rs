@@ -1,0 +1,84 @@
+//! One thread's sum of a convolution's weight gradient. The product runs over pixels, so here a word holds one
+//! channel of a pixel and of the pixel below it.
+
+use super::convolution::Shape;
+use crate::backend::pool::Scratch;
+use crate::backend::simd::Machine;
+use crate::kernels::matmul::{Gather, Pair, Panels, Sums, interleave, multiply};
+use crate::kernels::{Reach, Tap};
+
+pub struct WeightGradient {
+    shape: Shape,
+    reach: Reach,
+    /// Whether some tap reads words that start on even rows, and on odd ones.
+    parities: Vec<bool>,
+    /// The image inside its border, with one row of words from each of its rows on.
+    words: Scratch,
+    row_words: usize,
+    /// For a full band of rows, and for the last one.
+    gathers: [Gather; 2],
+    /// `[taps * channels, outputs padded to whole vectors]`
+    pub sums: Scratch,
+}
+
+/// Rows of the image in one product: as many as keep a panel of the upstream gradient in the first-level cache.
+pub fn band_rows<M: Machine>(width: usize) -> usize {
+    (112 / width).max(1) * M::PER_WORD
+}
+
+/// The rows of a band, which are `length` long, in the pairs that share words.
+pub fn row_pairs<M: Machine>(band: &[M::Element], length: usize) -> Vec<Pair<'_, M::Element>> {
+    band.chunks(M::PER_WORD * length).map(|rows| rows.split_at(length)).collect()
+}
+
+impl WeightGradient {
+    pub fn new<M: Machine>(shape: Shape, taps: &[Tap], outputs: usize) -> Self {
+        let (Shape { height, width, channels }, reach) = (shape, Reach::of(taps));
+        let row_words = (reach.left + width + reach.right) * channels;
+        let corner = |tap: &Tap| ((reach.top as i64 + tap.dy) as usize, (reach.left as i64 + tap.dx) as usize);
+        let band = band_rows::<M>(width).min(height);
+        let gathers = [band, height % band].map(|rows| {
+            let mut gather = Gather::new(taps.len() * channels, channels);
+            for y in (0..rows).step_by(M::PER_WORD) {
+                let starts = taps.iter().map(corner).map(|(top, left)| (top + y) * row_words + left * channels);
+                gather.push(width, starts.flat_map(|start| start..start + channels));
+            }
+            gather
+        });
+        let is_read = |parity| taps.iter().any(|tap| corner(tap).0 % M::PER_WORD == parity);
+        Self {
+            shape,
+            reach,
+            parities: (0..M::PER_WORD).map(is_read).collect(),
+            words: Scratch::zeros((reach.top + height + reach.bottom) * row_words),
+            row_words,
+            gathers,
+            sums: Scratch::zeros(taps.len() * channels * outputs.next_multiple_of(M::LANES)),
+        }
+    }
+
+    pub fn set_image<M: Machine>(&mut self, machine: M, image: &[M::Element]) {
+        let (Shape { width, channels, .. }, reach, length) =
+            (self.shape, self.reach, self.shape.width * self.shape.channels);
+        let row = |y: usize| y.checked_sub(reach.top).and_then(|y| image.get(y * length..(y + 1) * length));
+        machine.vectorize(
+            #[inline(always)]
+            || {
+                for (y, words) in self.words.chunks_exact_mut(self.row_words).enumerate() {
+                    if self.parities[y % M::PER_WORD] {
+                        let target = &mut words[reach.left * channels..][..width * channels];
+                        interleave(machine, row(y).unwrap_or(&[]), row(y + 1).unwrap_or(&[]), target);
+                    }
+                }
+            },
+        );
+    }
+
+    /// Adds the share of the band of `band_rows` rows that starts at row `top`, given its upstream gradient.
+    pub fn add_band<M: Machine>(&mut self, machine: M, top: usize, upstream: &Panels) {
+        let Shape { height, width, .. } = self.shape;
+        let gather = &self.gathers[usize::from(top + band_rows::<M>(width).min(height) > height)];
+        let (rows, words) = (0..self.sums.len() / upstream.stride, &self.words[top * self.row_words..]);
+        multiply(machine, words, gather, rows, upstream, Sums::added_to(&mut self.sums, upstream.stride));
+    }
+}
