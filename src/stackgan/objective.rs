@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use tch::{Kind, Tensor};
 
 use super::augmentation::Augmentation;
+use super::colour;
 use super::config::{Arch, Config, Text};
 use super::critic::{self, Captions, Critic};
 use super::generator::Generator;
@@ -158,18 +159,6 @@ impl Adversarial {
     }
 }
 
-/// StackGAN++'s penalty for a change in an image's colour mean and covariance from one size to the next.
-fn colour_change(smaller: &Tensor, larger: &Tensor) -> Tensor {
-    let moments = |images: &Tensor| {
-        let pixels = images.flatten(1, 2).to_kind(Kind::Float);
-        let mean = pixels.mean_dim(1, true, None);
-        let centred = pixels - &mean;
-        (mean, centred.transpose(1, 2).bmm(&centred) / centred.size()[1])
-    };
-    let (before, after) = (moments(&smaller.detach()), moments(larger));
-    (after.0 - before.0).square().mean(None) + (after.1 - before.1).square().mean(None) * 5.0
-}
-
 impl Objective for Adversarial {
     fn pace(&self) -> Pace {
         self.training.pace
@@ -198,9 +187,10 @@ impl Objective for Adversarial {
         let captions = embeddings.as_ref().zip(mean).map(|(embeddings, mean)| Captions { embeddings, mean });
 
         let real_like = |fake: &Tensor| shrunk(&real, size / fake.size()[1]);
-        let loss: Tensor = players()
+        let own_losses: Vec<Tensor> = players()
             .map(|(critic, fake)| critic.own_loss(&real_like(fake), &fake.detach(), captions, precision))
-            .sum();
+            .collect();
+        let loss: Tensor = own_losses.iter().sum();
         step.minimise(&mut self.critic_optimiser, &loss);
         step.log("discriminator_loss", &loss);
 
@@ -209,8 +199,12 @@ impl Objective for Adversarial {
             step.log("kl", &divergence);
             loss += divergence * self.training.divergence_weight;
         }
+        if self.training.colour_guidance > 0.0 {
+            // At the smallest size, which the larger ones build on.
+            loss += colour::guidance(&real, &drawn.images[0], &own_losses[0]) * self.training.colour_guidance;
+        }
         for pair in drawn.images.windows(2).filter(|_| self.training.colour_consistency > 0.0) {
-            loss += colour_change(&pair[0], &pair[1]) * self.training.colour_consistency;
+            loss += colour::change(&pair[0], &pair[1]) * self.training.colour_consistency;
         }
         step.minimise(&mut self.generator_optimiser, &loss);
         step.log("generator_loss", &loss);

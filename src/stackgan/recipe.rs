@@ -53,6 +53,7 @@ pub struct Training {
     pub critics: Settings,
     pub divergence_weight: f64,
     pub colour_consistency: f64,
+    pub colour_guidance: f64,
 }
 
 pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
@@ -69,6 +70,7 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
             generator: Settings { average, ..critics },
             critics,
             divergence_weight: 2.0,
+            colour_guidance: 0.0,
             colour_consistency,
         };
     }
@@ -78,5 +80,6 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
     let generator = Settings { average: Some(0.05), ..adam(rate) };
     // The branches' losses add up, so the KL term grows with their number.
     let divergence_weight = 0.7 * if config.arch == Arch::V2 { config.sizes().len() as f64 } else { 1.0 };
-    Training { pace, generator, critics: adam(3.0 * rate), divergence_weight, colour_consistency }
+    let colour_guidance = if config.text.size().is_some() { 150.0 } else { 0.0 };
+    Training { pace, generator, critics: adam(3.0 * rate), divergence_weight, colour_consistency, colour_guidance }
 }
