@@ -1,7 +1,7 @@
 //! Text to image: StackGAN and StackGAN++.
 
 pub mod augmentation;
-mod colour;
+pub mod colour;
 pub mod config;
 mod critic;
 pub mod generator;

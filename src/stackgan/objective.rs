@@ -199,9 +199,9 @@ impl Objective for Adversarial {
             step.log("kl", &divergence);
             loss += divergence * self.training.divergence_weight;
         }
-        if self.training.colour_guidance > 0.0 {
+        if let Some(guidance) = self.training.colour_guidance {
             // At the smallest size, which the larger ones build on.
-            loss += colour::guidance(&real, &drawn.images[0], &own_losses[0]) * self.training.colour_guidance;
+            loss += guidance.loss(&real, &drawn.images[0], &own_losses[0], &inputs["step"]);
         }
         for pair in drawn.images.windows(2).filter(|_| self.training.colour_consistency > 0.0) {
             loss += colour::change(&pair[0], &pair[1]) * self.training.colour_consistency;

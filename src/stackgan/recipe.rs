@@ -2,10 +2,14 @@
 
 use serde::Deserialize;
 
+use super::colour::Guidance;
 use super::config::{Arch, Config, Text};
 use crate::nn::Activation::{Glu, Identity, Leaky, Relu};
 use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Pace, Recipe, Run};
+
+/// Fewer images than this count as a small set.
+const SMALL_SET: usize = 4096;
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -53,7 +57,7 @@ pub struct Training {
     pub critics: Settings,
     pub divergence_weight: f64,
     pub colour_consistency: f64,
-    pub colour_guidance: f64,
+    pub colour_guidance: Option<Guidance>,
 }
 
 pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
@@ -70,7 +74,7 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
             generator: Settings { average, ..critics },
             critics,
             divergence_weight: 2.0,
-            colour_guidance: 0.0,
+            colour_guidance: None,
             colour_consistency,
         };
     }
@@ -80,6 +84,6 @@ pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
     let generator = Settings { average: Some(0.05), ..adam(rate) };
     // The branches' losses add up, so the KL term grows with their number.
     let divergence_weight = 0.7 * if config.arch == Arch::V2 { config.sizes().len() as f64 } else { 1.0 };
-    let colour_guidance = if config.text.size().is_some() { 150.0 } else { 0.0 };
+    let colour_guidance = config.text.size().map(|_| Guidance { starts_on: examples < SMALL_SET });
     Training { pace, generator, critics: adam(3.0 * rate), divergence_weight, colour_consistency, colour_guidance }
 }

@@ -96,7 +96,7 @@ pub trait Objective: Send {
 }
 
 pub struct Step<'a> {
-    /// What the objective drew, which depends on the seed and the step's number alone.
+    /// What the objective drew, which depends on the seed and the step's number alone, and that number as "step".
     pub inputs: &'a Inputs,
     pub precision: Kind,
     totals: &'a mut BTreeMap<&'static str, Tensor>,
@@ -212,7 +212,8 @@ impl Trainer {
         rng.set_stream(self.run.shard.rank as u64);
         self.objective.parts().1.iter().for_each(|optimiser| optimiser.prepare(Progress { step: self.steps, spent }));
         self.logged += 1;
-        self.objective.draw(&self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64), &mut rng)
+        let batch = self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64);
+        self.objective.draw(&batch, &mut rng).into_iter().chain([("step", Tensor::from(self.steps as f32))]).collect()
     }
 
     /// A step that is never a graph.
