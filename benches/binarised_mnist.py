@@ -1,10 +1,19 @@
 """Trains on MNIST with each pixel drawn once as 0 or 1, in proportion to its brightness, and prints the test nats."""
 
 import argparse
+from pathlib import Path
 
 import numpy as np
 
 import pixelrs
+
+
+def binarised_nats(data: str, minutes: float, out: Path | None = None) -> str:
+    rng = np.random.default_rng(0)
+    grey = (pixelrs.read_data(data, split=split).images for split in ("train", "test"))
+    train, test = (rng.integers(255, size=images.shape, dtype=np.uint8) < images for images in grey)
+    model = pixelrs.train_pixelcnn(train, levels=2, minutes=minutes, out=out)
+    return f"{-model.log_prob(test).mean():.2f} nats after {model.history[-1]['epoch']:.1f} epochs"
 
 
 def main() -> None:
@@ -13,11 +22,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=3.0)
     arguments = parser.parse_args()
 
-    rng = np.random.default_rng(0)
-    grey = (pixelrs.read_data(arguments.data, split=split).images for split in ("train", "test"))
-    train, test = (rng.integers(255, size=images.shape, dtype=np.uint8) < images for images in grey)
-    model = pixelrs.train_pixelcnn(train, levels=2, minutes=arguments.minutes)
-    print(f"{-model.log_prob(test).mean():.2f} nats after {model.history[-1]['epoch']:.1f} epochs")
+    print(binarised_nats(arguments.data, arguments.minutes))
 
 
 if __name__ == "__main__":

@@ -20,8 +20,8 @@ GREY = (SIDE, SIDE, 1)
 _AS_THE_BASELINE = {"embedding": 0, "head_channels": 0, "dilations": [1]}
 
 
-def run_options(batch: int, precision: str) -> str:
-    options = {"seed": 0, "cuda": None, "precision": precision, "batch_size": batch, "budget": {"steps": 1000}}
+def run_options(batch: int, precision: str, cuda: int | None = None) -> str:
+    options = {"seed": 0, "cuda": cuda, "precision": precision, "batch_size": batch, "budget": {"steps": 1000}}
     return json.dumps(options)
 
 
@@ -42,11 +42,13 @@ def labels_for(count: int) -> NDArray[np.int64]:
     return np.arange(count, dtype=np.int64) % CLASSES
 
 
-def pixelcnn_trainer(options: dict[str, Any], images: NDArray[Any], precision: str) -> _native.Trainer:
+def pixelcnn_trainer(
+    options: dict[str, Any], images: NDArray[Any], precision: str, cuda: int | None = None
+) -> _native.Trainer:
     """Each step takes all the images, with labels."""
     condition, run = (
         json.dumps({"kind": "classes", "labels": list(range(CLASSES))}),
-        run_options(len(images), precision),
+        run_options(len(images), precision, cuda),
     )
     return _native.Trainer.pixelcnn(
         run, json.dumps(options), images, condition, labels_for(len(images)), [], None, None
@@ -59,13 +61,15 @@ def text_trainer(arch: str, captions: list[str], precision: str) -> _native.Trai
     return _native.Trainer.text_encoder(run_options(count, precision), options, pictures, captions, [1] * count, None)
 
 
-def gan_trainer(arch: str, recipe: str, size: int, batch: int, text: pixelrs.TextEncoder | int) -> _native.Trainer:
+def gan_trainer(
+    arch: str, recipe: str, size: int, batch: int, text: pixelrs.TextEncoder | int, cuda: int | None = None
+) -> _native.Trainer:
     """`text` is an encoder, or the length of given embeddings."""
     encoder, width = (None, text) if isinstance(text, int) else (text, text.config["size"])
     source = {"kind": "encoder", "encoder": encoder.config} if encoder else {"kind": "embeddings", "size": width}
     side = size * 76 // 64
     return _native.Trainer.stackgan(
-        run_options(batch, PRECISIONS[0]),
+        run_options(batch, PRECISIONS[0] if cuda is None else "bf16", cuda),
         json.dumps({"arch": arch, "recipe": recipe, "size": size, "augment": True}),
         random_images(batch, (side, side, 3)),
         json.dumps(source),
@@ -90,7 +94,12 @@ class Network:
         return build(tuned, self.channels, self.layers)
 
     def trainer(
-        self, batch: int, precision: str, shape: tuple[int, int, int] = GREY, head: str = "softmax"
+        self,
+        batch: int,
+        precision: str,
+        shape: tuple[int, int, int] = GREY,
+        head: str = "softmax",
+        cuda: int | None = None,
     ) -> _native.Trainer:
         kernel = KERNEL if self.arch == "single-stack" else 3
         options: dict[str, object] = {
@@ -102,7 +111,7 @@ class Network:
         }
         if shape[2] == 1:
             options |= _AS_THE_BASELINE
-        return pixelcnn_trainer(options, random_images(batch, shape), precision)
+        return pixelcnn_trainer(options, random_images(batch, shape), precision, cuda)
 
     def model(self, shape: tuple[int, int, int] = GREY, head: str = "softmax") -> pixelrs.PixelCNN:
         """Untrained, since the weights do not change the work."""

@@ -77,7 +77,8 @@ impl Checkpoint {
             let shape: Vec<i64> = view.shape().iter().map(|&size| size as i64).collect();
             let tensor = Tensor::from_data_size(view.data(), &shape, Kind::Float);
             ensure!(
-                values::<f32>(&tensor).iter().all(|value| value.is_finite()),
+                // Without an early exit, this vectorises.
+                values::<f32>(&tensor).iter().fold(true, |all, value| all & value.is_finite()),
                 "tensor '{name}' holds NaN or infinity"
             );
             tensors.insert(name.to_owned(), tensor);

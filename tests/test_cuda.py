@@ -49,3 +49,65 @@ def test_a_stackgan_draws_as_on_the_cpu(arch, recipe, shapes, tmp_path):
     model = pixelrs.train_stackgan(shapes, arch=arch, recipe=recipe, **QUICK)
     drawn = [each.sample("a red circle", n=2, seed=0, precision="fp32") for each in (model, on_cpu(model, tmp_path))]
     assert np.abs(np.subtract(*drawn, dtype=int)).max() <= 1
+
+
+@pytest.mark.parametrize("arch", pixelrs.text.ARCHS)
+def test_a_text_encoder_encodes_as_on_the_cpu(arch, shapes, tmp_path):
+    model, captions = pixelrs.train_text_encoder(shapes, arch=arch, **QUICK), ["a red circle", "a small blue cross"]
+    np.testing.assert_allclose(model.encode(captions), on_cpu(model, tmp_path).encode(captions), atol=1e-3)
+
+
+def test_a_cpu_model_opens_and_trains_on_the_gpu(shapes, tmp_path):
+    model = pixelrs.train_pixelcnn(shapes, layers=2, out=tmp_path, **QUICK | {"device": "cpu"})
+    np.testing.assert_allclose(pixelrs.load(tmp_path).log_prob(shapes), model.log_prob(shapes), rtol=1e-4)
+    assert pixelrs.train_pixelcnn(shapes, start=model, lr=1e-3, **QUICK).bits_per_dim(shapes) < model.bits_per_dim(
+        shapes
+    )
+
+
+def test_running_out_of_memory_suggests_a_batch_size():
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with pytest.raises(MemoryError, match="batch_size=1000"):
+            pixelrs.train_pixelcnn("shapes", size=64, **QUICK | {"batch_size": 2000})
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize("backend", ["tensor", "graph", "kernel"])
+@pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
+def test_greedy_values_are_the_likeliest_under_a_full_forward_pass(arch, backend, shapes, monkeypatch):
+    model = pixelrs.train_pixelcnn(shapes.images // 128, levels=2, arch=arch, layers=2, **QUICK)
+    monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", str(int(backend == "graph")))
+    drawn = model.sample(2, temperature=0, backend="kernel" if backend == "kernel" else "tensor")
+    assert np.exp(model.log_prob(drawn, per_pixel=True)).min() > 0.5 - 1e-4
+
+
+@pytest.mark.parametrize("backend", ["graph", "kernel"])
+@pytest.mark.parametrize("head", ["softmax", "logistic"])
+@pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
+def test_a_fast_back_end_draws_what_the_cpu_does(arch, head, backend, shapes, monkeypatch):
+    model = pixelrs.train_pixelcnn(shapes, arch=arch, head=head, layers=2, **QUICK)
+    monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", "1")
+    drawn = model.sample(32, seed=0, backend="kernel" if backend == "kernel" else "tensor")
+    assert (np.asarray(drawn) == model.sample(32, seed=0)).all(axis=(1, 2, 3)).mean() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("train", "options"),
+    [
+        (pixelrs.train_pixelcnn, {"layers": 2, "dropout": 0.1, "flip": True}),
+        (pixelrs.train_pixelcnn, {"layers": 2, "arch": "single-stack"}),
+        (pixelrs.train_autoencoder, {"layers": 2}),
+        (pixelrs.train_text_encoder, {}),
+        (pixelrs.train_stackgan, {"lr": 1e-5}),
+        (pixelrs.train_stackgan, {"lr": 1e-6, "recipe": "paper"}),
+    ],
+)
+def test_a_step_as_a_graph_has_the_losses_of_a_plain_one(train, options, shapes, monkeypatch):
+    histories = []
+    for is_on in "01":
+        monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", is_on)
+        history = train(shapes, **QUICK | options | {"steps": 8, "precision": "fp32"}).history
+        histories.append([[value for name, value in logged.items() if name != "seconds"] for logged in history])
+    np.testing.assert_allclose(*histories, rtol=2e-2, atol=1e-2)

@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pixelrs.data import decode, read_data
+from pixelrs.data import decode, read_data, spool
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RGB = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), dtype=np.uint8)
@@ -333,3 +333,28 @@ def test_the_cache_decodes_once_and_notices_changes(tmp_path, cache, monkeypatch
     assert values(read_data(write(tmp_path, {"train/b.png": 9}))) == [1, 9]
     assert values(first) == [1, 2]
     assert sorted(path.suffix for path in cache.rglob("*.*") if path.suffix != ".lock") == [".npy", ".npy"]
+
+
+def test_a_split_column_keeps_test_images_out_of_training(tmp_path):
+    table = "file_name,label,Split\na.png,1.00E+00,train\nb.png,2,Test\nc.png,3,training\n"
+    source = write(tmp_path, {"a.png": 1, "b.png": 2, "c.png": 3, "metadata.csv": table})
+    assert (read_data(source).labels.tolist(), values(read_data(source, split="val"))) == ([1, 3], [2])
+    write(tmp_path, {"metadata.csv": table + "a.png,1.00E+00,test\nb.png,2,fold2\n"})
+    with pytest.raises(ValueError, match=r"(?s)(?=.*two splits.*a\.png)(?=.*line 6.*'fold2')"):
+        read_data(source)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "resized", "grey to colour", "npz"])
+def test_a_large_source_is_mapped_from_disk_and_leaves_no_file(kind, tmp_path, cache, monkeypatch):
+    np.savez_compressed(tmp_path / "set.npz", images=RGB)
+    read = {
+        "dataset": lambda: read_data(iter([RGB[0, ..., 0], *RGB, RGB[0].astype(int) + 300])),
+        "resized": lambda: read_data(RGB, size=24),
+        "grey to colour": lambda: read_data(RGB[..., 0], channels=3),
+        "npz": lambda: read_data(tmp_path / "set.npz"),
+    }[kind]
+    expected = read().images
+    monkeypatch.setattr(spool, "MOST_IN_MEMORY", 2000)
+    found = read().images
+    assert (isinstance(expected, np.memmap), isinstance(found, np.memmap), list(cache.iterdir())) == (False, True, [])
+    np.testing.assert_array_equal(found, expected, strict=True)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import pixelrs
 from pixelrs import _graphs, _native
+from reference import stackgan as reference
 
 SHORT = {"steps": 7, "batch_size": 4, "device": "cpu", "precision": "fp32", "progress": False}
 TINY = {"channels": 6, "layers": 2, "size": 6, **SHORT}
@@ -21,12 +22,19 @@ TRAININGS = {
     "spatial": lambda data: pixelrs.train_pixelcnn(data, spatial=True, **TINY),
     "autoencoder": lambda data: pixelrs.train_autoencoder(data, **TINY),
     "text": lambda data: pixelrs.train_text_encoder(data, **SHORT | {"steps": 12}),
-    "v1": lambda data: pixelrs.train_stackgan(data, arch="v1", **SHORT | {"steps": 12, "batch_size": 2}),
-    "v2": lambda data: pixelrs.train_stackgan(data, colour_consistency=1, **SHORT | {"batch_size": 2}),
-    "paper": lambda data: pixelrs.train_stackgan(
-        data, False, size=64, recipe="paper", **SHORT | {"steps": 4, "batch_size": 2}
-    ),
+    "fast": lambda data: gan(data, "v2", 128, "fast", colour_consistency=1),
+    "Stage-II": lambda data: gan(data, "v1", 128, "fast"),
+    "paper": lambda data: gan(data, "v2", 64, "paper"),
 }
+
+
+def gan(data, arch, size, recipe, **options):
+    torch.manual_seed(0)
+    config = reference.tiny_config(arch, size, recipe=recipe)
+    start, embeddings = reference.native_model(config, reference.random_generator(config)), torch.randn(16, 7)
+    return pixelrs.train_stackgan(
+        data, embeddings, start=start, size=size, **SHORT | {"steps": 4, "batch_size": 2} | options
+    )
 
 
 class Tape(TorchDispatchMode):

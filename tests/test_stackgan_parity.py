@@ -181,6 +181,9 @@ def compare_step(config, asked, colour_weight, seed, folder):
 
     loss = sum(critic.generator_loss(fake, embeddings, mean) for (_, critic), fake in players)
     loss += colour_weight * sum(map(reference.colour_change, fakes, fakes[1:]))
+    if embeddings is not None and config["recipe"] == "fast":  # the first step on a small set is fully guided
+        colours = (images.permute(0, 3, 1, 2) / 127.5 - 1).mean((2, 3))
+        loss += reference.GUIDANCE_WEIGHT * functional.mse_loss(fakes[0].mean((2, 3)), colours)
     if embeddings is not None and config["augment"]:
         branches = len(players) if config["recipe"] == "fast" else 1
         loss += branches * reference.KL_WEIGHTS[config["recipe"]] * generator.ca_net.divergence()

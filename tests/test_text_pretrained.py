@@ -71,3 +71,11 @@ def test_other_weights_under_the_same_name_are_refused():
 def test_an_object_that_is_no_encoder_is_refused():
     with pytest.raises(TypeError, match=r"text_encoder must be .* not int"):
         train(3)
+
+
+def test_a_path_opens_our_own_encoder_and_a_mistyped_one_is_not_taken_for_a_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encoder = pixelrs.train_text_encoder("shapes", arch="word-cnn", steps=1, batch_size=2, out="runs/text")
+    assert train("runs/text").text_encoder.config == encoder.config
+    with pytest.raises(FileNotFoundError, match="no text encoder at runs/txet"):
+        train("runs/txet")

@@ -71,7 +71,7 @@ class MaskedTrunk(nn.Module):
         x = self.stem(x) + shifts[0]
         for (down, middle, up), shift in zip(self.blocks, shifts[1:], strict=True):
             x = x + up((middle(down(x.relu()).relu_()) + shift).relu_())
-        return x.relu()
+        return torch.relu(x)
 
 
 class Configured(nn.Module):

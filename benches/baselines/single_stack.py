@@ -64,7 +64,7 @@ class SingleStack(PixelCnn):
         self.head = nn.Linear(channels, LEVELS)
 
     def label_maps(self, labels: Tensor) -> Tensor:
-        maps: Tensor = self.to_map(torch.eye(CLASSES)[labels])
+        maps: Tensor = self.to_map(torch.eye(CLASSES, device=labels.device)[labels])
         return maps.view(-1, SIDE, SIDE)
 
     def forward(self, x: Tensor, labels: Tensor) -> Tensor:

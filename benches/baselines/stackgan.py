@@ -76,7 +76,7 @@ class Generator(nn.Module):
         """Every stage's images, and the mean and log-variance of the condition."""
         mean, log_variance = self.augmentation(embeddings).chunk(2, 1)
         condition = mean + torch.randn_like(mean) * torch.exp(log_variance / 2)
-        features = [self.root(torch.cat([condition, torch.randn(len(mean), self.noise, dtype=mean.dtype)], 1))]
+        features = [self.root(torch.cat([condition, mean.new_empty(len(mean), self.noise).normal_()], 1))]
         for branch in self.branches:
             features.append(branch(with_tiled(condition, features[-1])))
         return [head(x).tanh() for head, x in zip(self.heads, features, strict=True)], mean, log_variance

@@ -31,7 +31,7 @@ class Discriminator(nn.Module):
         """The sum of both heads' cross-entropies."""
         features = self.trunk(images)
         logits = torch.cat([self.paired(with_tiled(condition, features)), self.alone(features)], 1).flatten(1)
-        targets = torch.tensor([matches, is_real], dtype=logits.dtype).expand_as(logits)
+        targets = torch.cat([torch.full_like(logits[:, :1], value) for value in (matches, is_real)], 1)
         return 2 * functional.binary_cross_entropy_with_logits(logits, targets)
 
 
@@ -39,10 +39,14 @@ def _adam(network: nn.Module) -> torch.optim.Adam:
     return torch.optim.Adam(network.parameters(), 2e-4, betas=(0.5, 0.999))
 
 
-def training_step(generator: Generator, embeddings: Tensor, condition: int) -> Callable[[], None]:
+def training_step(
+    generator: Generator, embeddings: Tensor, condition: int, compiled: bool = False
+) -> Callable[[], None]:
     """One update of each discriminator, of the generator and of its average. The images are ready at every size."""
     sizes = [64 << stage for stage in range(len(generator.heads))]
     critics = [Discriminator(size, condition) for size in sizes]
+    for network in (generator, *critics) if compiled else ():
+        network.compile()
     critic_optimisers, generator_optimiser = [_adam(critic) for critic in critics], _adam(generator)
     averages = [weight.detach().clone() for weight in generator.parameters()]
     photographs = [torch.rand(2, len(embeddings), 3, size, size) * 2 - 1 for size in sizes]

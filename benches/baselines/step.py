@@ -14,8 +14,8 @@ def channels_last(module: Module) -> Module:
     return module
 
 
-def autocast(precision: str) -> torch.autocast:
-    return torch.autocast(torch.get_default_device().type, torch.bfloat16, enabled=precision == "bf16")
+def autocast(precision: str, device: str = "cpu") -> torch.autocast:
+    return torch.autocast(device, torch.bfloat16, enabled=precision == "bf16")
 
 
 def descent(network: nn.Module, loss: Callable[[], Tensor], precision: str, fused: bool = True) -> Callable[[], None]:
@@ -25,7 +25,7 @@ def descent(network: nn.Module, loss: Callable[[], Tensor], precision: str, fuse
 
     def step() -> None:
         optimiser.zero_grad()
-        with autocast(precision):
+        with autocast(precision, weights[0].device.type):
             value = loss()
         torch.autograd.backward(value, inputs=weights)
         optimiser.step()

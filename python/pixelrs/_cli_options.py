@@ -9,6 +9,7 @@ from typing import Any, get_args
 import click
 import numpy as np
 
+from ._model import is_model_path
 from .loading import load
 from .pixelcnn_training import train_pixelcnn
 
@@ -39,19 +40,7 @@ def _lines_or_array(text: str) -> Any:
 
 
 def _condition(text: str) -> Any:
-    return load(text) if _is_model(text) else _lines_or_array(text)
-
-
-def _text_encoder(text: str) -> Any:
-    return load(text) if _is_model(text) else text
-
-
-def _is_model(text: str) -> bool:
-    """A model's file or run folder, as against the folder of a sentence-transformers model."""
-    path = Path(text).expanduser()
-    return path.suffix == ".safetensors" or (
-        (path / "model.safetensors").exists() and not any(path.glob("*_config.json"))
-    )
+    return load(text) if is_model_path(text) else _lines_or_array(text)
 
 
 # What is written differently in a shell: the parser, its placeholder and its help.
@@ -72,7 +61,7 @@ _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
         'a .npy file of embeddings, or "none".',
     ),
     "text_encoder": (
-        _text_encoder,
+        str,
         "NAME|MODEL",
         "A trained text encoder, an architecture to train, or the owner/name of a sentence-transformers model.",
     ),

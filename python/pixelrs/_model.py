@@ -26,6 +26,12 @@ def read_checkpoint(path: str | os.PathLike[str]) -> tuple[native.Checkpoint, Pa
     return native.Checkpoint.load(path), path
 
 
+def is_model_path(text: str | os.PathLike[str]) -> bool:
+    """A model's file or run folder, as against the folder of a sentence-transformers model."""
+    path = Path(text).expanduser()
+    return path.suffix == ".safetensors" or ((path / MODEL_FILE).exists() and not any(path.glob("*_config.json")))
+
+
 def arrays_of(checkpoint: native.Checkpoint) -> dict[str, Array]:
     return {name: np.asarray(tensor) for name, tensor in checkpoint.arrays().items()}
 

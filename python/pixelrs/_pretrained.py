@@ -31,14 +31,15 @@ def describe(name: str, device: str) -> dict[str, Any]:
     return {"kind": "pretrained", "name": name, "probe": embedding[:16].tolist(), "size": len(embedding)}
 
 
-def check(stored: dict[str, Any], device: str) -> None:
-    """Other weights under the same name would draw the wrong images."""
-    found = describe(stored["name"], device)
-    if found["size"] != stored["size"] or not np.allclose(found["probe"], stored["probe"], atol=2e-3):
+def embed_checked(stored: dict[str, Any], captions: list[str], device: str, progress: bool) -> Array:
+    """Other weights under the same name would draw the wrong images, so the probe goes in the same batch."""
+    vectors = embed(stored["name"], [_PROBE, *captions], device, progress)
+    if vectors.shape[1] != stored["size"] or not np.allclose(vectors[0, :16], stored["probe"], atol=2e-3):
         raise ValueError(
             f"{stored['name']!r} is not the text encoder that this model was trained with. If that one was fine-tuned, "
             "pass its normalised embeddings in place of captions"
         )
+    return vectors[1:]
 
 
 def embed(name: str, captions: list[str], device: str, progress: bool) -> Array:

@@ -161,8 +161,7 @@ class StackGAN(Model):
         return self._embed_pretrained(as_texts(caption), progress)
 
     def _embed_pretrained(self, captions: list[str], progress: bool) -> Array:
-        _pretrained.check(self.config["text"], self.device)
-        return _pretrained.embed(self.config["text"]["name"], captions, self.device, progress)
+        return _pretrained.embed_checked(self.config["text"], captions, self.device, progress)
 
     def _draw(
         self,

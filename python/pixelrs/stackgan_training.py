@@ -11,7 +11,7 @@ import numpy as np
 from . import _pretrained, text
 from ._arguments import Device, choice, device_name, number, to_json, whole
 from ._extension import native
-from ._model import checkpoint_of
+from ._model import checkpoint_of, is_model_path
 from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source, as_images, read_data
 from .data.annotations import as_embeddings
@@ -61,7 +61,7 @@ def train_stackgan(
             those that come with `data`. Without any, or with False, "v2" trains unconditionally.
         arch: "v1" is StackGAN, and Stage-I alone at `size=64`. "v2" is StackGAN++.
         size: 64, 128 or 256.
-        text_encoder: A trained `TextEncoder`, the name of an architecture to train, or a sentence-transformers model
+        text_encoder: A trained `TextEncoder` or its path, an architecture to train, or a sentence-transformers model
             or its "owner/name". By default a "char-cnn-rnn" is trained.
         recipe: "fast", or "paper" for the published sizes, losses and schedule.
         augment: Whether to use Conditioning Augmentation.
@@ -142,12 +142,19 @@ def _text_source(data: Data, text_encoder: object, start: StackGAN | None) -> Te
         if text_encoder == "none":
             return None
         if stored["kind"] == "pretrained":
-            _pretrained.check(stored, start.device)
+            _pretrained.embed_checked(stored, [], start.device, False)
     elif text_encoder is None:
         return "char-cnn-rnn" if data.captions else None if data.embeddings is None else "embeddings"
     if text_encoder == "embeddings":
         return "embeddings"
     text.captioned(data, None)
+    if isinstance(text_encoder, str | os.PathLike) and not start:
+        path = Path(text_encoder).expanduser()
+        if is_model_path(path):
+            return TextEncoder._as_start(path)
+        # A mistyped path must not be sent to a model hub as a name.
+        if len(path.parts) > 1 and not path.exists() and Path(path.parts[0]).is_dir():
+            raise FileNotFoundError(f"there is no text encoder at {path}")
     if isinstance(text_encoder, str) and "/" not in text_encoder and not start:
         return choice("text_encoder", text_encoder, (*text.ARCHS, "embeddings"))
     return text_encoder if isinstance(text_encoder, TextEncoder) else _pretrained.name_of(text_encoder)

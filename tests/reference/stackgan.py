@@ -17,7 +17,7 @@ from torch.nn import functional
 from pixelrs import StackGAN, _native
 
 KL_WEIGHTS = {"paper": 2.0, "fast": 0.7}
-FEATURE_GAIN = 4.0
+FEATURE_GAIN, GUIDANCE_WEIGHT = 4.0, 150.0
 CONTRASTIVE_SCALE = 10.0
 MATCHING_WEIGHTS = {"discriminator": 0.2, "generator": 0.2}
 

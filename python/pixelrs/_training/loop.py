@@ -84,7 +84,8 @@ class _Loop(Generic[M]):
     def __init__(self, task: Task[M], run: Run, folder: Path) -> None:
         self.task, self.run, self.folder, self.record = task, run, folder, _Record()
         pace = json.loads(task.trainer.pace())
-        self.epochs_a_step: float = pace["batch_size"] / pace["examples"]
+        self.batch_size: int = pace["batch_size"]
+        self.epochs_a_step: float = self.batch_size / pace["examples"]
         ((self.unit, self.amount),) = pace["budget"].items()
         if self.unit == "epochs":
             # Rounded first, or 1.1 epochs of 100 batches would be 111 steps.
@@ -130,7 +131,7 @@ class _Loop(Generic[M]):
         with _deferred_interrupt() as interrupted:
             while not is_save:
                 before = self.spent()
-                self.task.trainer.step(before)
+                self.step(before)
                 record.step, record.seconds = record.step + 1, time.monotonic() - self.origin
                 spent = self.spent()
                 record.is_review_due = spent >= 1 or (_crosses(before, spent, _REVIEWS) and self.wants_review())
@@ -140,6 +141,15 @@ class _Loop(Generic[M]):
             self.save()
         if interrupted.is_set():
             raise KeyboardInterrupt(f"saved at step {record.step}")
+
+    def step(self, spent: float) -> None:
+        try:
+            self.task.trainer.step(spent)
+        except MemoryError as error:
+            advice = f"try batch_size={self.batch_size // 2}" if self.batch_size > 1 else "try smaller images"
+            raise MemoryError(
+                f"a batch of {self.batch_size} does not fit in memory: {advice}, with another out"
+            ) from error
 
     def wants_review(self) -> bool:
         if self.unit == "minutes" and time.monotonic() < self.no_review_before:

@@ -13,6 +13,7 @@ from .problems import warn_about
 from .record import Array
 
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2})?")  # spreadsheets save 3 as 3.0 or 3,00
+_SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+0[0-9]")  # or as 3.00E+00
 
 
 def as_captions(captions: object, count: int) -> list[list[str]]:
@@ -51,6 +52,8 @@ def labels_from_text(names: Sequence[str]) -> Array:
     """Labels from a table or from folder names: integers if every one is written as an integer."""
     distinct = sorted(set(names))
     numbers = {name: int(match[1]) for name in distinct if (match := _WHOLE_NUMBER.fullmatch(name))}
+    powers = {name: float(name.replace(",", ".")) for name in distinct if _SCIENTIFIC.fullmatch(name)}
+    numbers |= {name: int(value) for name, value in powers.items() if value.is_integer()}
     if len(numbers) == len(distinct):
         return np.array([numbers[name] for name in names], np.int64)
     if len(numbers) >= len(distinct) / 2:

@@ -1,6 +1,8 @@
 """Images that are already in memory."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,9 @@ from PIL import Image
 from .form import Form, check_sides, mixed_sizes
 from .pixels import fit, to_pixels
 from .record import Array
+from .spool import joined
 
+_ROWS = 16  # images converted at once
 _CHANNEL_FIRST_WIDTH = 8  # from here up, the last axis of [N,1|3,H,W] is a width and not a channel count
 
 
@@ -58,21 +62,31 @@ def conform_one(image: object, form: Form) -> Array:
 
 def stack(images: Iterable[Array]) -> Array:
     """Joins `[H,W,C]` images. Grey ones among RGB ones become RGB."""
-    kept: list[Array] = []
-    for image in images:
-        check_sides(*image.shape[:2])
-        if kept and image.shape[:2] != kept[0].shape[:2]:
-            raise mixed_sizes("image 0", kept[0].shape, f"image {len(kept)}", image.shape)
-        kept.append(image)
-    if not kept:
+    kinds: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+
+    def contents() -> Iterator[bytes]:
+        for image in images:
+            check_sides(*image.shape[:2])
+            if kinds and image.shape[:2] != kinds[0][0][:2]:
+                raise mixed_sizes("image 0", kinds[0][0], f"image {len(kinds)}", image.shape)
+            kind = image.shape, image.dtype
+            kinds.append(kinds[-1] if kinds and kinds[-1] == kind else kind)
+            yield image.tobytes()
+
+    flat = joined(contents())
+    if not kinds:
         raise ValueError("there are no images: pass at least one")
-    channels = {image.shape[2] for image in kept}
+    shapes, dtypes = map(set, zip(*set(kinds), strict=True))
+    channels = {shape[2] for shape in shapes}
     if len(channels) > 1 and channels != {1, 3}:
         raise ValueError(f"the images have {sorted(channels)} channels: give them all the same number")
-    joined = np.empty((len(kept), *kept[0].shape[:2], max(channels)), np.result_type(*{image.dtype for image in kept}))
-    for index, image in enumerate(kept):
-        joined[index] = image
-    return joined
+    shape, dtype = max(shapes), np.result_type(*dtypes)
+    if len(shapes) > 1 or len(dtypes) > 1:
+        ends = accumulate(math.prod(own) * kind.itemsize for own, kind in kinds)
+        parts = zip(pairwise([0, *ends]), kinds, strict=True)
+        each = (flat[start:end].view(kind).reshape(own) for (start, end), (own, kind) in parts)
+        flat = joined(np.broadcast_to(image, shape).astype(dtype).tobytes() for image in each)
+    return flat.view(dtype).reshape(-1, *shape)
 
 
 def _four_axes(array: Array) -> Array:
@@ -112,17 +126,22 @@ def _narrowed(array: Array) -> Array:
 def _resized(array: Array, size: tuple[int, int]) -> Array:
     if array.dtype != np.uint8:
         raise ValueError("cannot resize images with values above 255, which may be tokens: leave size unset")
-    resized = np.empty((len(array), *size, array.shape[3]), np.uint8)
-    for image, target in zip(array, resized, strict=True):
-        for channel in range(array.shape[3]):
-            target[..., channel] = np.asarray(fit(Image.fromarray(image[..., channel]), size))
-    np.minimum(resized, array.max(), out=resized)  # bicubic overshoot must not add levels
-    return resized
+    highest = array.max()  # bicubic overshoot must not add levels
+
+    def resize(image: Array) -> Array:
+        planes = [image] if image.shape[2] == 3 else np.moveaxis(image, 2, 0)
+        resized = np.dstack([np.asarray(fit(Image.fromarray(plane), size)) for plane in planes])
+        return resized.clip(max=highest)
+
+    return stack(map(resize, array))
 
 
 def _with_channels(array: Array, channels: int) -> Array:
     if array.shape[3] == 1:
-        return np.repeat(array, channels, axis=3)
+        parts = (
+            array[start : start + _ROWS].repeat(channels, axis=3).tobytes() for start in range(0, len(array), _ROWS)
+        )
+        return joined(parts).view(array.dtype).reshape(*array.shape[:3], channels)
     if array.shape[3] != 3 or array.dtype != np.uint8:
         raise ValueError(
             f"only 8-bit grey and RGB arrays convert to channels={channels}, and this one is {array.dtype} with "

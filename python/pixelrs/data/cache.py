@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,9 +11,21 @@ _VERSION = 1  # raise it when the same files would decode to other pixels
 
 
 def cache_folder() -> Path:
+    if chosen := os.environ.get("PIXELRS_CACHE"):
+        return Path(chosen).expanduser()
     import platformdirs
 
-    return Path(os.environ.get("PIXELRS_CACHE") or platformdirs.user_cache_dir("pixelrs")).expanduser()
+    return platformdirs.user_cache_path("pixelrs")
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Makes a folder of the cache, and explains a failure to write there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise OSError(f"cannot write the cache in {folder} ({error}): set PIXELRS_CACHE to another folder") from None
 
 
 class Entry:
@@ -28,24 +41,18 @@ class Entry:
 
         folder = self.path.parent
         partial = folder / f"{self._prefix}.partial"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / f"{self._prefix}.lock"):
-                if not self.path.exists():
-                    for stale in folder.glob(f"{self._prefix}-*"):
-                        stale.unlink()
-                    try:
-                        with partial.open("wb") as file:
-                            write(file)
-                            file.flush()
-                            os.fsync(file.fileno())
-                        partial.replace(self.path)
-                    finally:
-                        partial.unlink(missing_ok=True)
-        except OSError as error:
-            raise OSError(
-                f"cannot write the cache in {folder} ({error}): set PIXELRS_CACHE to another folder"
-            ) from None
+        with writing(folder), FileLock(folder / f"{self._prefix}.lock"):
+            if not self.path.exists():
+                for stale in folder.glob(f"{self._prefix}-*"):
+                    stale.unlink()
+                try:
+                    with partial.open("wb") as file:
+                        write(file)
+                        file.flush()
+                        os.fsync(file.fileno())
+                    partial.replace(self.path)
+                finally:
+                    partial.unlink(missing_ok=True)
         return self.path
 
 

@@ -10,6 +10,8 @@ from contextlib import closing, suppress
 from typing import BinaryIO
 
 import numpy as np
+import torch
+from torch.distributed import is_torchelastic_launched
 from tqdm.auto import tqdm
 
 from .cache import Entry
@@ -75,7 +77,8 @@ def _decoded(
 ) -> Generator[Array, None, None]:
     """Images of one shape, in order. Raises `problems` after the last, so a broken set is never kept."""
     first: tuple[str, tuple[int, ...]] | None = None
-    threads = min(_MAX_THREADS, os.cpu_count() or 1)
+    # torchrun gives each process one thread, but only one of them decodes.
+    threads = min(_MAX_THREADS, os.cpu_count() or 1 if is_torchelastic_launched() else torch.get_num_threads())
     with ThreadPoolExecutor(threads) as pool:
         futures = _ahead(pool, read, names, 4 * threads)
         bar = tqdm(futures, "Reading images", len(names), leave=False, disable=not progress, delay=1)

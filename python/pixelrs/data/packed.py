@@ -12,6 +12,7 @@ from .pickles import read_pickle
 from .problems import some, warn_about
 from .record import Array, Data
 from .splits import choose, split_of_file, words
+from .spool import joined
 from .tree import Tree, base, naming, open_archive, suffix
 
 MAX_IDX_BYTES = 2**34
@@ -78,7 +79,20 @@ def _array(tree: Tree, name: str) -> Array:
             return _idx(gzip.GzipFile(fileobj=file) if suffix(name) == ".gz" else file)
         if path := tree.on_disk(name):
             return np.lib.format.open_memmap(path, mode="r")  # refuses object arrays
-        return np.lib.format.read_array(file, allow_pickle=False)
+        return _npy(file)
+
+
+def _npy(file: IO[bytes]) -> Array:
+    """From inside an archive, where it cannot be mapped as it lies."""
+    formats = np.lib.format
+    read_header = formats.read_array_header_1_0 if formats.read_magic(file) == (1, 0) else formats.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError("Object arrays could run code when loaded: save numbers or strings")
+    flat = joined(iter(lambda: file.read(2**22), b""))
+    if len(flat) != math.prod(shape) * dtype.itemsize:
+        raise ValueError(f"its length does not fit its shape {shape}; save it again")
+    return flat.view(dtype).reshape(shape, order="F" if is_fortran else "C")
 
 
 def _idx(file: IO[bytes] | gzip.GzipFile) -> Array:

@@ -43,14 +43,15 @@ def read_pictures(tree: Tree, split: str, form: Form, progress: bool, table: str
         names = choose(everything, split, split_of_folder)
         found, listed_only = ([table], True) if table else _tables(tree, names, split)
     rows: Iterable[Row] = chain.from_iterable(tables.read_table(tree, name, problems) for name in found)
-    captions, labels = _gather(rows, lookup, problems)
+    captions, labels, splits = _gather(rows, lookup, problems)
     if not captions and not table:
         loose = _caption_files(tree, names, lookup, problems, indexed=index is not None)
-        captions, file_labels = _gather(loose, lookup, problems)
+        captions, file_labels, _ = _gather(loose, lookup, problems)
         labels = labels or file_labels
     if listed_only:
         names = [name for name in (everything if table else names) if name in captions or name in labels]
         names = choose(names, split, split_of_folder)
+    names = choose(names, split, splits.get)
     if not names:
         problems.raise_any()
         raise ValueError(f"{some(found)} in {tree.location} lists no pictures")
@@ -138,7 +139,11 @@ def _caption_files(
             problems.add("Captions without an image", name)
 
 
-def _gather(rows: Iterable[Row], lookup: Lookup, problems: Problems) -> tuple[dict[str, list[str]], dict[str, str]]:
+def _gather(
+    rows: Iterable[Row], lookup: Lookup, problems: Problems
+) -> tuple[dict[str, list[str]], dict[str, str], dict[str, str]]:
+    """Captions, labels and splits, by picture."""
+    splits: dict[str, str] = {}
     captions: dict[str, list[str]] = {}
     labels: dict[str, str] = {}
     missing = set()
@@ -151,9 +156,10 @@ def _gather(rows: Iterable[Row], lookup: Lookup, problems: Problems) -> tuple[di
             continue
         if row.captions:
             captions.setdefault(name, []).extend(row.captions)
-        if row.label is not None and labels.setdefault(name, row.label) != row.label:
-            problems.add("Images with two labels", f"{row}: {labels[name]!r} and {row.label!r}")
-    return captions, labels
+        for kind, known, value in (("labels", labels, row.label), ("splits", splits, row.split)):
+            if value is not None and known.setdefault(name, value) != value:
+                problems.add(f"Images with two {kind}", f"{row}: {known[name]!r} and {value!r}")
+    return captions, labels, splits
 
 
 def _only(candidates: list[str], row: Row, problems: Problems) -> str | None:

@@ -29,6 +29,7 @@ class Row(NamedTuple):
     image: str  # as written there
     captions: list[str]
     label: str | None = None
+    split: str | None = None
 
     def __str__(self) -> str:
         return f"{self.image} (in {self.origin}{f', line {self.line}' if self.line else ''})"
@@ -60,11 +61,12 @@ class _Columns:
 
         self.file = matching(*_FILE_COLUMNS)[:1]
         self.label = matching(*_LABEL_COLUMNS)[:1]
+        self.split = matching("split")[:1]
         self.captions = matching(_CAPTION_COLUMN)
         self.usable = bool(self.file and (self.label or self.captions))
 
     def row(self, origin: str, line: int, cells: list[Any]) -> Row:
-        image, label = (cells[column[0]] if column else None for column in (self.file, self.label))
+        image, label, part = (cells[column[0]] if column else None for column in (self.file, self.label, self.split))
         entries = [cells[column] for column in self.captions if cells[column] is not None]
         captions = [text for entry in entries for text in (entry if isinstance(entry, list) else [entry])]
         if not isinstance(image, str) or not image.strip():
@@ -72,7 +74,10 @@ class _Columns:
         if not all(isinstance(text, str) for text in captions) or isinstance(label, list | dict):
             raise ValueError("captions must be strings, and the label one name or number")
         labels = tidy([] if label is None else [str(label)])
-        return Row(origin, line, image.strip(), tidy(captions), labels[0] if labels else None)
+        written = "" if part is None else str(part).strip()
+        if written and not split_named(written):
+            raise ValueError(f"the split {written!r} is not train, test or val: change it, or rename that column")
+        return Row(origin, line, image.strip(), tidy(captions), labels[0] if labels else None, split_named(written))
 
 
 def _delimited(name: str, text: str, problems: Problems) -> Iterator[Row]:

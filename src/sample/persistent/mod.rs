@@ -3,7 +3,9 @@
 #[cfg(all(test, target_os = "linux"))]
 pub mod on_host;
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::c_void;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tch::{Device, Kind, Tensor};
 
@@ -66,7 +68,11 @@ pub fn on_gpu(device: Device) -> Result<Launch> {
     let Device::Cuda(index) = device else {
         return Err(invalid!("backend=\"kernel\" needs a model on a GPU: load it with device=\"cuda\""));
     };
-    let function = Function::new(SOURCE, "sample", index)?;
+    static COMPILED: Mutex<BTreeMap<usize, Arc<Function>>> = Mutex::new(BTreeMap::new());
+    let function = match COMPILED.lock().unwrap_or_else(PoisonError::into_inner).entry(index) {
+        Entry::Occupied(known) => known.get().clone(),
+        Entry::Vacant(place) => place.insert(Arc::new(Function::new(SOURCE, "sample", index)?)).clone(),
+    };
     // SAFETY: only `Persistent::sample` makes a `Job`, from tensors that outlive the launch.
     Ok(Box::new(move |job, images| unsafe { function.run(job, images, THREADS) }))
 }

@@ -1,0 +1,33 @@
+"""Arrays that may outgrow memory, from sources that have no cache entry."""
+
+import itertools
+import tempfile
+from collections.abc import Iterable
+
+import numpy as np
+
+from .cache import cache_folder, writing
+from .record import Array
+
+MOST_IN_MEMORY = 2**27  # bytes
+
+
+def joined(parts: Iterable[bytes]) -> Array:
+    """Flat uint8. A long one maps a nameless file in the cache, which goes with the last view of the array."""
+    held, parts = bytearray(), iter(parts)
+    for part in parts:
+        held += part
+        if len(held) > MOST_IN_MEMORY:
+            break
+    else:
+        return np.frombuffer(held, np.uint8)
+    with writing(folder := cache_folder()):
+        # Not the system's temporary folder, which is often memory itself.
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    with file:
+        chunks: Iterable[bytes | bytearray] = itertools.chain([held], parts)
+        for chunk in chunks:
+            with writing(folder):
+                file.write(chunk)
+                file.flush()
+        return np.memmap(file, np.uint8, "r")
