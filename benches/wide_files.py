@@ -53,6 +53,7 @@ def _read_by_hand(paths: list[Path]) -> object:
 def reading(settings: Settings) -> Table:
     rows = []
     with _scratch() as folder:
+        pixelrs.read_data(write_pictures(folder / "warm", 1)[0])  # loads Pillow's decoders
         for count in (10, settings.scaled(10_000)):
             paths = write_pictures(folder / f"set{count}", count)
             read = partial(pixelrs.read_data, f"set{count}", size=_READ_SIDE, progress=False)

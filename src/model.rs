@@ -1,6 +1,6 @@
 //! A network together with its configuration and parameters: what is trained, saved and loaded.
 
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tch::{Device, Tensor};
 
 use crate::checkpoint::Checkpoint;
@@ -31,7 +31,7 @@ impl<N: Network> Model<N> {
     /// Shares the checkpoint's tensors where they are on `device` already.
     pub fn from_checkpoint(checkpoint: &Checkpoint, device: Device) -> Result<Self> {
         ensure!(checkpoint.kind == N::KIND, "it holds a {}, not a {}", checkpoint.kind, N::KIND);
-        let config = serde_json::from_value(checkpoint.config.clone())
+        let config = N::Config::deserialize(&checkpoint.config)
             .map_err(|error| invalid!("its configuration is invalid: {error}"))?;
         Self::new(config, Source::Stored(checkpoint.tensors_under("")), device)
     }

@@ -21,7 +21,7 @@ def load(path: str | os.PathLike[str], *, device: Device = "auto") -> Any:
     """Opens a `PixelCNN`, `Autoencoder`, `TextEncoder` or `StackGAN`, from its file or its run folder."""
     cuda = cuda_index(device)
     checkpoint, file = read_checkpoint(path)
-    kind = checkpoint.describe()[0]
+    kind = checkpoint.kind()
     if kind not in _KINDS:
         raise ValueError(f"cannot load {file}: it holds a {kind}, not a model. Pass a model's file or its run folder")
     try:

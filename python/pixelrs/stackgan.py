@@ -1,5 +1,6 @@
 """A trained StackGAN or StackGAN++."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,19 +28,19 @@ def are_embeddings(captions: object) -> bool:
 
 
 class StackGAN(Model):
-    """Draws images from captions. With a `seed`, image `k` depends only on the model, the seed, `k` and its caption.
-
-    Attributes:
-        text_encoder: The encoder stored with the model, or None if embeddings come from elsewhere.
-    """
+    """Draws images from captions. With a `seed`, image `k` depends only on the model, the seed, `k` and its caption."""
 
     KIND = "stackgan"
 
     def __init__(self, checkpoint: native.Checkpoint, cuda: int | None) -> None:
         self._native = native.StackGan(checkpoint, cuda)
         super().__init__(checkpoint, cuda)
+
+    @functools.cached_property
+    def text_encoder(self) -> TextEncoder | None:
+        """The encoder stored with the model, or None if embeddings come from elsewhere."""
         encoder = self._native.text_encoder()
-        self.text_encoder = None if encoder is None else TextEncoder(encoder, cuda)
+        return None if encoder is None else TextEncoder(encoder, self._cuda)
 
     def sample(
         self,

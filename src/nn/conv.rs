@@ -56,7 +56,7 @@ pub struct Conv {
     condition: Option<Tensor>,
     bias: Option<Tensor>,
     norm: Option<BatchNorm>,
-    /// For frozen passes in f32 and in bf16.
+    /// For frozen passes in f32 and in bf16, which all have images of one size.
     packed: [OnceCell<Packed>; 2],
 }
 
@@ -100,7 +100,12 @@ impl Conv {
                 self.norm.as_ref().map_or_else(|| [Tensor::from(1f32), Tensor::from(0f32)], BatchNorm::folded);
             let packed = self.packed[usize::from(x.kind() == Kind::BFloat16)].get_or_init(|| {
                 let scale = if shape == Shape::Up { scale.view([-1, 1]) } else { scale.view(-1) };
-                Packed::new(target, &kernel(&(weight * scale)).to_kind(x.kind()), direction)
+                Packed::new(
+                    target,
+                    &kernel(&(weight * scale)).to_kind(x.kind()),
+                    direction,
+                    strided::may_group(x, &bias, activation),
+                )
             });
             return packed.apply(x, &shift.addcmul(&bias, &scale), activation);
         }
@@ -194,11 +199,11 @@ mod tests {
             let (k, direction) =
                 [(1, Direction::Direct), (3, Direction::Direct), (4, Direction::Direct), (4, Direction::Adjoint)]
                     [case as usize % 4];
-            let (inputs, outputs) = (if case % 7 == 0 { 32 } else { inputs }, if case % 9 == 1 { 3 } else { outputs });
+            let (inputs, outputs) = (if case % 7 == 0 { 32 } else { inputs }, if case % 8 == 1 { 3 } else { outputs });
             let size = if direction == Direction::Direct { [k, k, inputs, outputs] } else { [k, k, outputs, inputs] };
             let weight = leaves.normal(rng, &size, ((k * k * inputs) as f64).powf(-0.5), Kind::Float);
-            let x = leaves.normal(rng, &[n, 2 * h, 2 * w, inputs], 1.0, kind);
-            let regions = if k == 3 && rng.random() { 3 } else { 1 };
+            let x = leaves.normal(rng, &[n, 2 * h, if case % 16 == 1 { 4 * w } else { 2 * w }, inputs], 1.0, kind);
+            let regions = if k == 3 && case % 16 != 1 && rng.random() { 3 } else { 1 };
             let bias =
                 leaves.normal(rng, &[if case % 5 < 2 { 1 } else { n }, regions, regions, outputs], 1.0, Kind::Float);
             leaves.with_gradients(convolve(target, &x, &weight, direction, &bias, ACTIVATIONS[case as usize % 3]), rng)

@@ -88,7 +88,7 @@ impl Autoencoder {
         work: impl Fn(&Tensor) -> Tensor,
     ) -> Result<Tensor> {
         let _guard = tch::no_grad_guard();
-        let chunks = rows.split(((1 << 15) / (self.image.height * self.image.width)).max(1), 0);
+        let chunks = rows.split(((1 << 17) / (self.image.height * self.image.width)).max(1), 0);
         let results = chunks.iter().enumerate().map(|(done, rows)| {
             progress(done as f64 / chunks.len() as f64)?;
             Ok(work(&rows.to_device(self.device)).to_device(Device::Cpu))

@@ -53,6 +53,10 @@ impl Checkpoint {
         detached(py, || self.0.lock().save(&path, &serde_json::from_str(history)?))
     }
 
+    fn kind(&self, py: Python) -> PyResult<String> {
+        detached(py, || Ok(self.0.lock().kind.clone()))
+    }
+
     /// The kind, the configuration and history as JSON, and the number of stored values.
     fn describe(&self, py: Python) -> PyResult<(String, String, String, usize)> {
         detached(py, || {

@@ -1,6 +1,7 @@
 //! The characters and words of the training captions, so that any script works.
 
 use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use unicode_normalization::UnicodeNormalization;
@@ -17,10 +18,13 @@ pub const SPECIAL_TOKENS: i64 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(from = "Lists", into = "Lists")]
-pub struct Vocabulary {
+pub struct Vocabulary(Arc<Shared>);
+
+/// Configurations are cloned freely, and most never read a caption.
+struct Shared {
     lists: Lists,
     characters: HashMap<char, i64>,
-    words: HashMap<String, i64>,
+    words: OnceLock<HashMap<String, i64>>,
 }
 
 /// Commonest first.
@@ -33,13 +37,13 @@ struct Lists {
 impl From<Lists> for Vocabulary {
     fn from(lists: Lists) -> Self {
         let characters = lists.characters.chars().zip(SPECIAL_TOKENS..).collect();
-        Self { characters, words: lists.words.iter().cloned().zip(SPECIAL_TOKENS..).collect(), lists }
+        Self(Arc::new(Shared { characters, words: OnceLock::new(), lists }))
     }
 }
 
 impl From<Vocabulary> for Lists {
     fn from(vocabulary: Vocabulary) -> Self {
-        vocabulary.lists
+        vocabulary.0.lists.clone()
     }
 }
 
@@ -66,6 +70,10 @@ fn check_length(caption: &str) -> Result<()> {
 }
 
 impl Vocabulary {
+    fn words(&self) -> &HashMap<String, i64> {
+        self.0.words.get_or_init(|| self.0.lists.words.iter().cloned().zip(SPECIAL_TOKENS..).collect())
+    }
+
     pub fn of(captions: &[String]) -> Result<Self> {
         captions.iter().try_for_each(|caption| check_length(caption))?;
         let texts: Vec<String> = captions.iter().map(|caption| normalised(caption)).collect();
@@ -78,7 +86,7 @@ impl Vocabulary {
     }
 
     pub fn tokens(&self, by_word: bool) -> i64 {
-        SPECIAL_TOKENS + if by_word { self.lists.words.len() } else { self.lists.characters.chars().count() } as i64
+        SPECIAL_TOKENS + if by_word { self.0.lists.words.len() } else { self.0.lists.characters.chars().count() } as i64
     }
 
     /// At least one token. Unknown characters are left out, as they would only break up the known ones.
@@ -86,9 +94,9 @@ impl Vocabulary {
         check_length(caption)?;
         let text = normalised(caption);
         let tokens: Vec<i64> = if by_word {
-            text.split_whitespace().map(|word| self.words.get(word).copied().unwrap_or(1)).collect()
+            text.split_whitespace().map(|word| self.words().get(word).copied().unwrap_or(1)).collect()
         } else {
-            text.chars().filter_map(|character| self.characters.get(&character).copied()).collect()
+            text.chars().filter_map(|character| self.0.characters.get(&character).copied()).collect()
         };
         Ok(if tokens.is_empty() { vec![1] } else { tokens })
     }
@@ -97,9 +105,9 @@ impl Vocabulary {
     pub fn check(&self, caption: &str) -> Result<()> {
         check_length(caption)?;
         ensure!(
-            normalised(caption).split_whitespace().any(|word| self.words.contains_key(word)),
+            normalised(caption).split_whitespace().any(|word| self.words().contains_key(word)),
             "the model knows no word of the caption {caption:?}. It was trained on captions with words such as: {}",
-            self.lists.words[..self.lists.words.len().min(24)].join(", ")
+            self.0.lists.words[..self.0.lists.words.len().min(24)].join(", ")
         );
         Ok(())
     }

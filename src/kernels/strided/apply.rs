@@ -28,16 +28,17 @@ impl Kernel for Apply<'_> {
 
     fn run<M: Machine>(self, machine: M) -> Tensor {
         let Self { packed, x, bias, activation } = self;
-        let Packed { span, border, strides: [step, spacing], ref phases, columns, .. } = *packed;
+        let Packed { span, border, strides: [step, spacing], group, ref phases, columns, .. } = *packed;
         let [count, height, width, channels] = x.size4().map(<[i64; 4]>::from).expect("images").map(|n| n as usize);
-        let (sites, features) = ([height / step, width / step], columns / activation.halves() as usize);
+        let (sites, features) = ([height / step, width / step / group], columns / activation.halves() as usize);
         let size = sites.map(|sites| sites * spacing);
-        let mut output = pool::tensor(&[count, size[0], size[1], features].map(|size| size as i64), x.kind());
+        let mut output =
+            pool::tensor(&[count, size[0], size[1] * group, features / group].map(|size| size as i64), x.kind());
         let (x, regions, bias) = (values::<M::Element>(x), Regions::new(&bias.size(), size), values::<f32>(bias));
         let (pixel_words, stride) = (channels.div_ceil(M::PER_WORD), phases[0].stride);
         let row_words = (width + 2 * border) * pixel_words;
-        let mut biases = Scratch::zeros(bias.len() / columns * stride);
-        spread(bias, columns, &mut biases, stride);
+        let mut biases = Scratch::zeros(bias.len() * group / columns * stride);
+        spread(&bias.repeat(group), columns, &mut biases, stride);
 
         // A job is some lines of sites, counted through the batch, and one row of output phases. All jobs have one
         // shape, so one gather serves them. Input rows are counted through the batch with their borders.
@@ -47,8 +48,8 @@ impl Kernel for Apply<'_> {
         for run in 0..span {
             let starts = (0..lines).map(|line| (top_of(line) + run) * row_words);
             gather.push(
-                span * pixel_words,
-                starts.flat_map(|start| (0..sites[1]).map(move |site| start + site * step * pixel_words)),
+                (span + group - 1) * pixel_words,
+                starts.flat_map(|start| (0..sites[1]).map(move |site| start + site * step * group * pixel_words)),
             );
         }
         let mut jobs: Vec<(usize, usize, Vec<_>)> = Vec::new();

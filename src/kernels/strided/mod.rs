@@ -16,6 +16,8 @@ use crate::backend::{shim, threads};
 use apply::Apply;
 use gradient::{ThroughActivation, WeightGradient};
 
+const GROUP: usize = 4;
+
 /// A weight is `[k, k, fine channels, coarse channels]`, and takes the fine grid to the coarse one. A 3x3 keeps the
 /// size and a 4x4 halves it, both with a border of 1; a 1x1 has no border.
 #[derive(Clone, Copy, PartialEq)]
@@ -71,21 +73,29 @@ pub struct Packed {
     border: usize,
     /// Steps of the input and of the output from one site to the next.
     strides: [usize; 2],
+    /// Neighbours in a row that count as one output pixel with their channels side by side. `columns` counts them all.
+    group: usize,
     /// One for each output pixel of a site.
     phases: Vec<Panels>,
     columns: usize,
 }
 
 impl Packed {
-    /// `weight` has the type that `target` stores.
-    pub fn new(target: Target, weight: &Tensor, direction: Direction) -> Self {
-        target.run(Pack(target, &weight.contiguous(), direction))
+    /// `weight` has the type that `target` stores. With `may_group`, images are a multiple of four wide, and get one
+    /// bias and an activation of one half.
+    pub fn new(target: Target, weight: &Tensor, direction: Direction, may_group: bool) -> Self {
+        target.run(Pack(target, &weight.contiguous(), direction, may_group))
     }
 
     /// `activation(convolution + bias)`, with no autograd history.
     pub fn apply(&self, x: &Tensor, bias: &Tensor, activation: Activation) -> Tensor {
         self.target.run(Apply { packed: self, x: &x.contiguous(), bias: &bias.contiguous(), activation })
     }
+}
+
+/// Whether a layer meets the terms of `Packed::new`.
+pub fn may_group(x: &Tensor, bias: &Tensor, activation: Activation) -> bool {
+    x.size()[2] % GROUP as i64 == 0 && bias.numel() == last(bias) && activation.halves() == 1
 }
 
 /// The differentiable `activation(convolution + bias)`, for an activation of one half.
@@ -99,7 +109,9 @@ pub fn convolve(
 ) -> Tensor {
     assert_eq!(activation.halves(), 1);
     let (input, narrow) = (pool::converted(x, x.kind()), pool::converted(weight, x.kind()));
-    let output = tch::no_grad(|| Packed::new(target, &narrow, direction).apply(&input, bias, activation));
+    let output = tch::no_grad(|| {
+        Packed::new(target, &narrow, direction, may_group(x, bias, activation)).apply(&input, bias, activation)
+    });
     if shim::is_recording(&[x, weight, bias]) {
         let (saved, bias_size) = (output.detach(), bias.size());
         shim::record(&output, &[x, weight, bias], move |upstream, wanted| {
@@ -115,8 +127,8 @@ pub fn convolve(
                 Direction::Adjoint => (Direction::Direct, &of_sum, &input),
             };
             let no_bias = Tensor::zeros([1, 1, 1, last(&input) as i64], (Kind::Float, Device::Cpu));
-            let of_x =
-                wanted[0].then(|| Packed::new(target, &narrow, back).apply(&of_sum, &no_bias, Activation::Identity));
+            let of_x = wanted[0]
+                .then(|| Packed::new(target, &narrow, back, false).apply(&of_sum, &no_bias, Activation::Identity));
             let kernel = narrow.size()[0] as usize;
             let of_weight = wanted[1].then(|| {
                 // At stride 1 the sides can swap, so that three colours do not waste most of each vector.
@@ -132,18 +144,25 @@ pub fn convolve(
     output
 }
 
-struct Pack<'a>(Target, &'a Tensor, Direction);
+struct Pack<'a>(Target, &'a Tensor, Direction, bool);
 
 impl Kernel for Pack<'_> {
     type Output = Packed;
 
     fn run<M: Machine>(self, machine: M) -> Packed {
-        let Self(target, weight, direction) = self;
+        let Self(target, weight, direction, may_group) = self;
         let [kernel, _, fine, coarse] = [0, 1, 2, 3].map(|axis| weight.size()[axis] as usize);
+        if may_group && direction == Direction::Direct && kernel == 3 && GROUP * coarse <= M::LANES {
+            // Three colours alone would waste most of a vector. Each pixel's kernel lies one column further along.
+            let shifted = (0..GROUP as i64).map(|at| weight.constant_pad_nd([0, 0, 0, 0, at, GROUP as i64 - 1 - at]));
+            let (wide, columns) = (Tensor::cat(&shifted.collect::<Vec<_>>(), 3), GROUP * coarse);
+            let phases = vec![Panels::of(machine, values(&wide).chunks(fine * columns), columns)];
+            return Packed { target, span: 3, border: 1, strides: [1, 1], group: GROUP, phases, columns };
+        }
         let (weight, stride, border) = (values::<M::Element>(weight), stride_of(kernel), usize::from(kernel > 1));
         if direction == Direction::Direct {
             let phases = vec![Panels::of(machine, weight.chunks(fine * coarse), coarse)];
-            return Packed { target, span: kernel, border, strides: [stride, 1], phases, columns: coarse };
+            return Packed { target, span: kernel, border, strides: [stride, 1], group: 1, phases, columns: coarse };
         }
         // Output phase p reads coarse pixels from p - 1 on, through taps k - 1 - p, k - 1 - p - stride, ...
         let taps = |phase: usize| (0..kernel - phase).rev().step_by(stride);
@@ -151,6 +170,6 @@ impl Kernel for Pack<'_> {
             let row = |y| taps(phase % stride).map(move |x| part(weight, y * kernel + x, fine * coarse));
             Panels::of_transposed::<M>(&taps(phase / stride).flat_map(row).collect::<Vec<_>>(), fine)
         });
-        Packed { target, span: kernel / stride, border, strides: [1, stride], phases, columns: fine }
+        Packed { target, span: kernel / stride, border, strides: [1, stride], group: 1, phases, columns: fine }
     }
 }
