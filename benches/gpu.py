@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -68,7 +69,13 @@ JOBS: dict[str, Callable[[Options], object]] = {
 }
 
 
+# The checks that a job must wait for.
+_NEEDS = {"steps": ["graph"], "gan": ["graph"], "sampling": ["graph", "kernel"], "tutorial": ["graph", "kernel"]}
+
+
 def _run(name: str, out: Path, seconds: float) -> str:
+    if unproven := [part for part in _NEEDS.get(name, []) if not (out / f"{part}-checks.md").exists()]:
+        return f"waits for {unproven[0]}-checks"
     # Later jobs use graphs only once those have passed their checks.
     graphs = {"PIXELRS_CUDA_GRAPHS": str(int((out / "graph-checks.md").exists()))}
     log = out / f"{name}.log"
@@ -80,6 +87,9 @@ def _run(name: str, out: Path, seconds: float) -> str:
             job.wait(seconds)
         except subprocess.TimeoutExpired:
             job.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(_SECONDS_TO_SAVE)
+            job.kill()
             return "out of time"
     report = log.read_text()
     if job.returncode == 0:
@@ -103,6 +113,7 @@ def main() -> None:
     elif not torch.cuda.is_available():
         parser.error("torch sees no GPU; --rehearse runs on the CPU")
     if options.job:
+        torch.compiler.config.recompile_limit = 64  # past it, a baseline would be timed uncompiled
         return print(JOBS[options.job](options) or "")
     options.out.mkdir(parents=True, exist_ok=True)
     deadline = time.monotonic() + 60 * options.minutes - _SECONDS_TO_SAVE

@@ -12,6 +12,7 @@ import pixelrs
 from baselines import stackgan_step
 from baselines.pixelcnn import CLASSES, SIDE, training_step
 from baselines.stackgan import Generator
+from baselines.step import autocast, channels_last
 from contestants import SINGLE_STACK, Network, gan_trainer, labels_for, random_embeddings, run_options
 from pixelrs import _graphs, _native
 from tables import Table, comparison, figure, images
@@ -51,13 +52,14 @@ def _with_graphs(trainer: _native.Trainer, cuda: int | None) -> _native.Trainer:
 def _captured(work: Work, cuda: int | None) -> Work:
     if cuda is None:
         return work
+    torch.backends.cudnn.benchmark = True  # from here on; pixelrs chooses for itself
     recorder = _graphs.Recorder(cuda)
     with recorder.rehearsing():
         for _ in range(3):
             work()
     with recorder.recording() as replay:
         work()
-    return replay
+    return partial(lambda *_: replay(), work, recorder)  # which own the memory that the graph reads
 
 
 def steps(settings: Settings, cuda: int | None) -> Table:
@@ -110,25 +112,30 @@ def gan(settings: Settings, cuda: int | None) -> Table:
         count: {"pixelrs": partial(model.sample, given[:count], seed=0, progress=False)}
         for count in (1, min(16, batch))
     }
-    for name, compiled in {"Usual": False, **({"Compiled": True} if settings.compiled else {})}.items():
+    for name, is_tuned in {"Usual": False, "Compiled, as a graph": True}.items():
         with _device(cuda):
-            learner, drawer, embeddings = (
-                Generator(model.config, width),
-                Generator(model.config, width),
-                torch.tensor(given),
+            learner, drawer = (Generator(model.config, width) for _ in range(2))
+            embeddings, precision = torch.tensor(given), _precision(cuda) if is_tuned else None
+            step = stackgan_step.training_step(
+                learner, embeddings, model.config["condition"], precision, settings.compiled
             )
-            training[name] = stackgan_step.training_step(learner, embeddings, model.config["condition"], compiled)
-        if compiled:
-            drawer.compile()
+        training[name] = _captured(step, cuda) if is_tuned else step
+        if is_tuned and settings.compiled:
+            channels_last(drawer).compile(mode="reduce-overhead")
         for count, contestants in drawing.items():
-            contestants[name] = partial(_drawn, drawer.eval(), embeddings[:count])
+            contestants[name] = partial(_drawn, drawer.eval(), embeddings[:count], precision or "fp32")
     rows = [comparison(f"step of {batch}", _race(settings, cuda, training, 5))]
     rows += [comparison(images(count), _race(settings, cuda, each, 5)) for count, each in drawing.items()]
-    return Table("Paper-size StackGAN++", "Both sides bring their images back to the CPU.", rows)
+    return Table(
+        "Paper-size StackGAN++",
+        "Usual is fp32; the others are bf16 and channels-last. All bring their images back to the CPU.",
+        rows,
+    )
 
 
-def _drawn(generator: Generator, embeddings: torch.Tensor) -> torch.Tensor:
-    return generator.sample(embeddings).cpu()
+def _drawn(generator: Generator, embeddings: torch.Tensor, precision: str) -> torch.Tensor:
+    with autocast(precision, embeddings.device.type):
+        return generator.sample(embeddings).cpu()
 
 
 def tutorial(settings: Settings, cuda: int | None, mnist: str) -> Table:

@@ -105,9 +105,23 @@ def test_a_fast_back_end_draws_what_the_cpu_does(arch, head, backend, shapes, mo
     ],
 )
 def test_a_step_as_a_graph_has_the_losses_of_a_plain_one(train, options, shapes, monkeypatch):
-    histories = []
+    histories, ends = [], []
     for is_on in "01":
         monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", is_on)
-        history = train(shapes, **QUICK | options | {"steps": 8, "precision": "fp32"}).history
-        histories.append([[value for name, value in logged.items() if name != "seconds"] for logged in history])
+        model = train(shapes, **QUICK | options | {"steps": 8, "precision": "fp32"})
+        ends.append(model._arrays())
+        histories.append([[value for name, value in logged.items() if name != "seconds"] for logged in model.history])
     np.testing.assert_allclose(*histories, rtol=2e-2, atol=1e-2)
+    # Losses move little at these rates, so the weights must also move as far.
+    short = train(shapes, **QUICK | options | {"steps": 4, "precision": "fp32"})._arrays()
+    plain, graphed = (
+        sum(np.abs(end[key] - short[key]).sum() for key in short if key.endswith("weight")) for end in ends
+    )
+    assert graphed == pytest.approx(plain, rel=0.2)
+
+
+def test_graphs_serve_several_batches(shapes, monkeypatch):
+    model = pixelrs.train_pixelcnn(shapes, size=4, layers=1, **QUICK)
+    monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", "1")
+    drawn = np.asarray(model.sample(2100, seed=0, backend="tensor"))
+    assert (drawn == model.sample(2100, seed=0)).all(axis=(1, 2, 3)).mean() > 0.9

@@ -358,3 +358,16 @@ def test_a_large_source_is_mapped_from_disk_and_leaves_no_file(kind, tmp_path, c
     found = read().images
     assert (isinstance(expected, np.memmap), isinstance(found, np.memmap), list(cache.iterdir())) == (False, True, [])
     np.testing.assert_array_equal(found, expected, strict=True)
+
+
+def test_a_table_of_splits_alone_may_mark_only_the_test_images(tmp_path):
+    files = {"cat/a.png": 1, "dog/b.png": 2, "dog/c.png": 3, "metadata.csv": "file,split\na.png,\nb.png,\nc.png,test"}
+    train, test = (read_data(write(tmp_path, files), split=split) for split in ("train", "test"))
+    assert (values(train), train.labels.tolist(), values(test)) == ([1, 2], ["cat", "dog"], [3])
+
+
+def test_folders_that_may_be_splits_are_not_taken_for_classes(tmp_path):
+    with pytest.raises(ValueError, match="seg_test, seg_train look like splits"):
+        read_data(write(tmp_path / "a", {"seg_train/cat/a.png": 1, "seg_test/cat/b.png": 2}))
+    source = write(tmp_path / "b", {"steam_train/a.png": 1, "blood_test/b.png": 2})
+    assert read_data(source).labels.tolist() == ["blood_test", "steam_train"]

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import pixelrs
 from random_pixelcnn import QUIET, random_pixelcnn
@@ -62,3 +63,14 @@ def test_too_large_a_network_is_refused_before_it_is_built():
 def test_a_pickled_model_draws_the_same():
     model = random_pixelcnn()
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).sample(2, seed=0), model.sample(2, seed=0))
+
+
+def test_training_inside_the_data_folder_resumes_and_fine_tunes_on_other_sizes(tmp_path, monkeypatch):
+    for name, side in {"cat/a": 9, "cat/b": 12, "dog/c": 7}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB" if "cat" in name else "L", (side, 8), "grey").save(tmp_path / f"{name}.png")
+    monkeypatch.chdir(tmp_path)
+    first, again = (pixelrs.train_pixelcnn(".", size=6, out="runs/first", **TINY) for _ in range(2))
+    assert first.classes == again.classes == ["cat", "dog"]
+    tuned = pixelrs.train_pixelcnn("dog", "dog", start=first, validation=("cat", "cat"), **TINY)
+    assert tuned.shape == (6, 6, 3)

@@ -13,6 +13,7 @@ import pytest
 
 import pixelrs
 from pixelrs._training import loop, reports, validation
+from pixelrs.data import spool
 from test_runs_resume import default_interrupt, watch_steps, weights  # noqa: F401
 
 IMAGES = np.random.default_rng(0).integers(0, 4, (20, 4, 4), np.uint8)
@@ -171,7 +172,7 @@ def test_training_works_outside_the_main_thread(tmp_path, clock):
 
 def test_a_share_of_a_large_set_stays_on_disk(tmp_path, clock, monkeypatch):
     expected = train(tmp_path / "memory", steps=2, validation=0.25)
-    monkeypatch.setattr(validation, "_MOST_BYTES_IN_MEMORY", 0)
+    monkeypatch.setattr(spool, "MOST_IN_MEMORY", 0)
     (training, _), (held, _) = validation.hold_out((pixelrs.read_data(IMAGES), None), 0.25, None)
     assert isinstance(training.images, np.memmap)
     assert (len(training.images), len(held.images)) == (15, 5)

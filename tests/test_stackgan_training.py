@@ -209,3 +209,13 @@ def test_bad_input_is_named_and_leaves_no_run_folder(squares, captions, options,
     with pytest.raises(ValueError, match=message):
         train(squares[0][:4], captions, out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+def test_fine_tuning_keeps_the_size_and_refuses_another_network():
+    images, short = np.zeros((2, 64, 64, 3), np.uint8), {"steps": 1, "device": "cpu", "progress": False}
+    start = pixelrs.train_stackgan(images, np.eye(2), arch="v1", size=64, **short)
+    assert pixelrs.train_stackgan(images, np.eye(2), start=start, **short).config == start.config
+    assert pixelrs.train_stackgan(images, np.eye(2), start=start, size=128, **short).config["arch"] == "v2"
+    for change in ({"augment": False}, {"recipe": "paper"}, {"text_encoder": "word-cnn"}):
+        with pytest.raises(ValueError, match="start keeps its own"):
+            pixelrs.train_stackgan(images, np.eye(2), start=start, **short | change)

@@ -1,12 +1,14 @@
 """The discriminators and the training step of StackGAN++, as its authors released them."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from .stackgan import Generator, block, with_tiled
+from .step import channels_last
 
 WIDTH = 64
 TOP = 8 * WIDTH
@@ -35,19 +37,23 @@ class Discriminator(nn.Module):
         return 2 * functional.binary_cross_entropy_with_logits(logits, targets)
 
 
-def _adam(network: nn.Module) -> torch.optim.Adam:
-    return torch.optim.Adam(network.parameters(), 2e-4, betas=(0.5, 0.999))
+def _adam(network: nn.Module, fused: bool) -> torch.optim.Adam:
+    weights = list(network.parameters())
+    return torch.optim.Adam(weights, 2e-4, betas=(0.5, 0.999), fused=fused, capturable=fused and weights[0].is_cuda)
 
 
 def training_step(
-    generator: Generator, embeddings: Tensor, condition: int, compiled: bool = False
+    generator: Generator, embeddings: Tensor, condition: int, tuned_in: str | None = None, compiled: bool = False
 ) -> Callable[[], None]:
-    """One update of each discriminator, of the generator and of its average. The images are ready at every size."""
+    """One update of each discriminator, of the generator and of its average. The images are ready at every size.
+
+    With a precision to be `tuned_in`, it is channels-last with a fused optimiser, and may be `compiled`.
+    """
     sizes = [64 << stage for stage in range(len(generator.heads))]
     critics = [Discriminator(size, condition) for size in sizes]
-    for network in (generator, *critics) if compiled else ():
-        network.compile()
-    critic_optimisers, generator_optimiser = [_adam(critic) for critic in critics], _adam(generator)
+    for network in (generator, *critics) if tuned_in else ():
+        channels_last(network).compile(disable=not compiled)
+    *critic_optimisers, generator_optimiser = (_adam(network, bool(tuned_in)) for network in (*critics, generator))
     averages = [weight.detach().clone() for weight in generator.parameters()]
     photographs = [torch.rand(2, len(embeddings), 3, size, size) * 2 - 1 for size in sizes]
 
@@ -70,4 +76,6 @@ def training_step(
         for average, weight in zip(averages, generator.parameters(), strict=True):
             average.lerp_(weight.detach(), AVERAGE_RATE)
 
-    return step
+    # Each discriminator's weights change between its two uses, so their casts cannot be kept.
+    narrow = torch.autocast(embeddings.device.type, torch.bfloat16, tuned_in == "bf16", cache_enabled=False)
+    return cast(Callable[[], None], narrow(step))

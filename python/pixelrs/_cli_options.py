@@ -109,6 +109,8 @@ def options_of(trainer: Callable[..., Any]) -> list[click.Option]:
         elif default is None:
             kinds = get_args(parameter.annotation)
             settings["type"] = int if int in kinds else float if float in kinds else click.Path()
+        elif type(default) is not bool and isinstance(default, int):
+            settings["type"] = int  # click does not infer it from a subclass
         spelling = f"--{flag}/--no-{flag}" if isinstance(default, bool) else f"--{flag}"
         options.append(click.Option([spelling], **settings))
     return options

@@ -13,6 +13,7 @@ class Recorder:
     def __init__(self, cuda: int) -> None:
         self._stream = torch.cuda.Stream(cuda)  # type: ignore[no-untyped-call]
         self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool cannot be used again once its last graph has gone
 
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
@@ -24,7 +25,11 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[Callable[[], None]]:
+        if not self._graphs:  # the pool cannot use the memory that the rehearsals left in the cache
+            torch.cuda.synchronize(self._stream.device)
+            torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         with self.rehearsing():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             yield graph.replay

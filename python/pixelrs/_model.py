@@ -56,7 +56,10 @@ class Model:
     def _as_start(cls, start: object) -> Self | None:
         """The model that a trainer's `start` names."""
         if isinstance(start, str | os.PathLike):
-            return cls(read_checkpoint(start)[0], None)
+            checkpoint, file = read_checkpoint(start)
+            if checkpoint.kind() != cls.KIND:
+                raise ValueError(f"{file} holds a {checkpoint.kind()}, where a {cls.KIND} is needed")
+            return cls(checkpoint, None)
         if start is not None and not isinstance(start, cls):
             raise TypeError(f"start must be a {cls.__name__} or the path of one, not {type(start).__name__}")
         return start

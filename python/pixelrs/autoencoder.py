@@ -13,8 +13,8 @@ from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source
 from .data.record import Array
 from .images import Images
-from .pixelcnn import PixelCNN, read_at, read_for
-from .pixelcnn_training import brightest, network_options, to_fine_tune
+from .pixelcnn import PixelCNN, read_for
+from .pixelcnn_training import brightest, network_options, read_to_train, to_fine_tune
 
 
 class Autoencoder(Model):
@@ -106,13 +106,11 @@ def train_autoencoder(
         start = start._rebuilt(
             start.config | {"pixelcnn": to_fine_tune(start.config["pixelcnn"], options | {"spatial": False})}
         )
-        levels, own = start.config["pixelcnn"]["levels"], start.config["pixelcnn"]["condition"]["size"]
+        own = start.config["pixelcnn"]["condition"]["size"]
         refuse_changes(train_autoencoder, start.config | {"latent": own}, {"latent": latent, "decoder": decoder})
 
-    def read(source: Source, split: str = "val") -> Data:
-        return Data(read_at(levels, source, size=size, split=split, progress=progress).images)
-
-    (training, _), held = hold_out((read(data, "train"), None), validation, read)
+    whole_set, read = read_to_train(data, start.config["pixelcnn"] if start else None, levels, size, progress)
+    (training, _), held = hold_out((Data(whole_set.images), None), validation, lambda other: Data(read(other).images))
     trainer = native.Trainer.autoencoder(
         run.for_rust(), to_json(options), training.images, decoder, latent, checkpoint_of(start)
     )

@@ -22,6 +22,7 @@ from .stackgan import StackGAN
 from .stackgan_training import train_stackgan
 from .text import TextEncoder, train_text_encoder
 
+_DEFAULT = click.core.ParameterSource.DEFAULT
 _INTERRUPTED = 130  # as shells report SIGINT
 _FAILURES = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, ImportError, MemoryError)
 _DATA_HELP = "DATA is a folder, an archive, a file, or one of mnist, fashion-mnist, cifar10 and shapes."
@@ -70,8 +71,9 @@ def train() -> None:
 def _training_command(kind: str, trainer: Callable[..., object]) -> click.Command:
     def run(data: str, out: str | None, **options: Any) -> None:
         folder = default_folder(kind) if out is None else Path(out).expanduser()
+        source = click.get_current_context().get_parameter_source
         try:
-            trainer(data, out=folder, **options)
+            trainer(data, out=folder, **{key: value for key, value in options.items() if source(key) != _DEFAULT})
         except BaseException as error:
             if any(note.startswith(RESUME_ADVICE) for note in getattr(error, "__notes__", [])):
                 click.echo(f"To resume, repeat the command with --out {shlex.quote(str(folder))}", err=True)
@@ -119,6 +121,8 @@ def sample(
 
     MODEL is a model's file or its run folder; by default the bundled StackGAN, which draws flowers.
     """
+    if path and " " in path and not captions and not Path(path).expanduser().exists():
+        raise click.UsageError(f"there is no model at {path!r}; text to draw goes after --caption")
     is_bundled = path is None and device == "auto"
     model = loading.bundled() if is_bundled else loading.load(path or loading.BUNDLED, device=device)
     if not isinstance(model, PixelCNN | StackGAN):
@@ -156,13 +160,16 @@ def _draw(model: PixelCNN | StackGAN, conditions: list[str], n: int | None, draw
 @main.command(epilog=_DATA_HELP)
 @click.argument("path", metavar="MODEL")
 @click.argument("data")
+@click.option("--label", help="PixelCNN: the class of all the images, if DATA has no labels.")
 @_device
-def evaluate(path: str, data: str, device: str) -> None:
+def evaluate(path: str, data: str, label: str | None, device: str) -> None:
     """Prints a model's scores as JSON, on the test split of DATA if it has one."""
     model = loading.load(path, device=device)
     if isinstance(model, TextEncoder):
         raise ValueError(f"{path} is a text encoder, which has no score of its own: train it with --validation")
-    scores = {"bits_per_dim": model.bits_per_dim(data)} if isinstance(model, PixelCNN) else model.evaluate(data)
+    if label is not None and not isinstance(model, PixelCNN):
+        raise click.UsageError(f"a {model.KIND} takes no --label")
+    scores = {"bits_per_dim": model.bits_per_dim(data, label)} if isinstance(model, PixelCNN) else model.evaluate(data)
     click.echo(json.dumps(scores, indent=2))
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,13 +29,18 @@ def read_at(levels: int, source: Source, **options: Any) -> Data:
     return data
 
 
+def fitted_to(shape: Sequence[int] | None, source: Source) -> dict[str, Any]:
+    """The options that read files at a model's height, width and channels. Arrays are never changed unasked."""
+    if shape is None or not isinstance(source, str | os.PathLike):
+        return {}
+    return {"size": (shape[0], shape[1]), "channels": shape[2] if shape[2] in (1, 3) else None}
+
+
 def read_for(config: dict[str, Any], images: Source) -> Data:
     """Files are read at the model's size, from the test split. Arrays are never resized, and may be a lone image."""
     size, colours = (config["height"], config["width"]), config["colours"]
     if isinstance(images, str | os.PathLike):
-        return read_at(
-            config["levels"], images, size=size, channels=colours if colours in (1, 3) else None, split="test"
-        )
+        return read_at(config["levels"], images, split="test", **fitted_to((*size, colours), images))
     shape = tuple(getattr(images, "shape", ()))
     is_batch = colours == 1 and shape[1:] == size
     is_lone = shape == (*size, colours) or (colours == 1 and shape == size)

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from ._training import Run, RunFolder, Task, fit, hold_out
 from .data import Data, Source
 from .data.record import Array
 from .images import Images
-from .pixelcnn import PixelCNN, read_at
+from .pixelcnn import PixelCNN, fitted_to, read_at
 from .text import TextEncoder
 
 ARCHS = ("masked", "single-stack", "gated")
 HEADS = ("softmax", "logistic")
+_MOST_SIDE = 1024
 _PREVIEW_WORK = 2 * 10**11  # multiply-adds: a second or two
 
 
@@ -43,6 +45,21 @@ def to_fine_tune(config: dict[str, Any], options: dict[str, Any]) -> dict[str, A
     """A trained network's configuration with any new dropout. Other changes are refused."""
     refuse_changes(train_pixelcnn, config, {name: value for name, value in options.items() if name != "dropout"})
     return config | {"dropout": options["dropout"] or config["dropout"]}
+
+
+def read_to_train(
+    data: Source, start: dict[str, Any] | None, levels: int, size: object, progress: bool
+) -> tuple[Data, Callable[[Source], Data]]:
+    """The training data, and a reader of validation data. Files take the shape of `start`, or else of the former."""
+
+    def read(source: Source, split: str, shape: Sequence[int] | None) -> Data:
+        options = fitted_to(shape, source) | ({} if size is None else {"size": size})
+        return read_at(start["levels"] if start else levels, source, split=split, progress=progress, **options)
+
+    training = read(data, "train", [start[key] for key in ("height", "width", "colours")] if start else None)
+    if max(training.images.shape[1:3]) > _MOST_SIDE:
+        raise ValueError(f"a PixelCNN's height and width must be at most {_MOST_SIDE}: pass size=, such as size=32")
+    return training, lambda source: read(source, "val", training.images.shape[1:])
 
 
 def train_pixelcnn(
@@ -88,7 +105,7 @@ def train_pixelcnn(
         head: "softmax", or "logistic" for a mixture of `mixtures` discretised logistics.
         levels: Values run from 0 to `levels - 1`. Pictures from files and built-in sets are reduced to fewer
             than 256; arrays must fit. Above 256, the softmax treats values as unordered tokens.
-        channels: Features of a hidden layer.
+        channels: Features of a hidden layer, and not colours: for those, pass `read_data(..., channels=1)`.
         size: Scales and crops the images to a side or `(height, width)`.
         dilations: Of successive layers, repeated as needed.
         head_channels: The width of a hidden layer before the outputs, or 0 for none.
@@ -107,14 +124,13 @@ def train_pixelcnn(
         arch, head, dilations, dropout, levels=levels, embedding=embedding, mixtures=mixtures, **sizes
     )
     options |= {"spatial": bool(spatial), "flip": bool(flip)}
+    if channels in (1, 3):
+        warnings.warn(f"channels={channels} is the network's width; for colours, see read_data's", stacklevel=2)
     if start := PixelCNN._as_start(start):
         start = start._rebuilt(to_fine_tune(start.config, options))
         levels = start.config["levels"]
 
-    def read(source: Source, split: str = "val") -> Data:
-        return read_at(levels, source, size=size, split=split, progress=progress)
-
-    whole_set = read(data, "train")
+    whole_set, read = read_to_train(data, start.config if start else None, levels, size, progress)
     kind, values = _condition_of(whole_set, condition, start)
     (training, values), held = hold_out((whole_set, values), validation, read)
     encoder = condition if isinstance(condition, TextEncoder) else None
@@ -172,6 +188,8 @@ def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tupl
         return fixed or {"kind": "caption"}, None
     if condition is None and data.labels is None:
         return fixed or {"kind": "none"}, None
+    if fixed and isinstance(condition, str | int):  # one class of the model, for all the images
+        condition = [condition] * len(data.images)
     kind, values = _conditions.describe(data.labels if condition is None else condition, len(data.images))
     return fixed or kind, values
 

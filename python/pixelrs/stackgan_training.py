@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from . import _pretrained, text
-from ._arguments import Device, choice, device_name, number, to_json, whole
+from ._arguments import Device, choice, device_name, number, refuse_changes, to_json, whole
 from ._extension import native
 from ._model import checkpoint_of, is_model_path
 from ._training import Run, RunFolder, Task, fit, hold_out
@@ -28,12 +29,16 @@ _COLLAPSE = 0.08  # of the variety among real images
 Embedded = tuple[Array | None, list[int]]  # every caption's embedding, and how many of them each image owns
 
 
+class _Unset(int):
+    """A default, as against the same number passed in."""
+
+
 def train_stackgan(
     data: Source,
     captions: object = None,
     *,
     arch: str = "v2",
-    size: int = 128,
+    size: int = _Unset(128),
     text_encoder: object = None,
     recipe: str = "fast",
     augment: bool = True,
@@ -60,7 +65,7 @@ def train_stackgan(
         captions: One string or a list of strings for each image, or embeddings `[N,D]` or `[N,K,D]`. By default,
             those that come with `data`. Without any, or with False, "v2" trains unconditionally.
         arch: "v1" is StackGAN, and Stage-I alone at `size=64`. "v2" is StackGAN++.
-        size: 64, 128 or 256.
+        size: 64, 128 or 256. With `start`, by default its own.
         text_encoder: A trained `TextEncoder` or its path, an architecture to train, or a sentence-transformers model
             or its "owner/name". By default a "char-cnn-rnn" is trained.
         recipe: "fast", or "paper" for the published sizes, losses and schedule.
@@ -75,7 +80,9 @@ def train_stackgan(
     The other options are those of `train_pixelcnn`.
     """
     run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
-    if whole("size", size) not in SIZES:
+    start = StackGAN._as_start(start)
+    size = start.config["size"] if start and isinstance(size, _Unset) else whole("size", size)
+    if size not in SIZES:
         raise ValueError(f"size must be 64, 128 or 256, not {size}")
     options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, text.RECIPES), "size": size}
     weights = {"colour_consistency": colour_consistency, "matching_weight": matching_weight}
@@ -85,7 +92,8 @@ def train_stackgan(
     options |= {"augment": bool(augment)}
     if matching_weight is not None and start is None and recipe != "fast":
         raise ValueError('only recipe="fast" has a matching_weight')
-    start = StackGAN._as_start(start)
+    if start:
+        _refuse_changes(start, options, text_encoder)
 
     def read(source: Source, split: str = "val") -> Data:
         return _read(source, size, split, progress)
@@ -119,6 +127,14 @@ def train_stackgan(
         return _fit(options, sets, embedded, source, start, run, folder.path)
 
 
+def _refuse_changes(start: StackGAN, options: dict[str, Any], text_encoder: object) -> None:
+    """A lone first stage is the same in both architectures, so either can extend it."""
+    kept = ("recipe", "augment", *(["arch"] if start.config["size"] > 64 else []))
+    refuse_changes(train_stackgan, start.config, {name: options[name] for name in kept})
+    if text_encoder in text.ARCHS and (not start.text_encoder or start.text_encoder.config["arch"] != text_encoder):
+        raise ValueError(f"start keeps its own text encoder, so it cannot train a {text_encoder}")
+
+
 def _read(source: Source, size: int, split: str, progress: bool) -> Data:
     """At 76/64 of `size`, which leaves room for random crops. Arrays that have `size` already stay whole."""
     array = source.images if isinstance(source, Data) else source
@@ -140,6 +156,8 @@ def _text_source(data: Data, text_encoder: object, start: StackGAN | None) -> Te
         stored = start.config["text"]
         text_encoder = start.text_encoder or stored.get("name", stored["kind"])
         if text_encoder == "none":
+            if data.captions:
+                warnings.warn("start was trained without captions, so these are ignored", stacklevel=3)
             return None
         if stored["kind"] == "pretrained":
             _pretrained.embed_checked(stored, [], start.device, False)

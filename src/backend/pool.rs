@@ -38,8 +38,8 @@ impl Scratch {
         if length == 0 {
             return Self::default();
         }
-        // Eight sizes to an octave, so that similar requests share blocks.
-        let size = length.next_multiple_of((length.next_power_of_two() / 16).max(16));
+        // Thirty-two sizes to an octave, so that similar requests share blocks.
+        let size = length.next_multiple_of((length.next_power_of_two() / 64).max(16));
         let reused = free().get_mut(&size).and_then(Vec::pop);
         let block = reused.map_or_else(|| fresh(size), |(block, _)| block);
         Self { block, length }

@@ -48,8 +48,9 @@ impl BatchNorm {
         };
         let Some(target) = target else {
             let kind = exact(x.kind());
-            let [weight, bias, mean, variance] =
-                [&self.weight, &self.bias, &self.running_mean, &self.running_var].map(|part| Some(part.to_kind(kind)));
+            // Copies, since cuDNN needs an alignment that views of the optimiser's buffer lack.
+            let [weight, bias] = [&self.weight, &self.bias].map(|part| Some(part.to_dtype(kind, false, true)));
+            let [mean, variance] = [&self.running_mean, &self.running_var].map(|part| Some(part.to_kind(kind)));
             let normal = x.movedim(-1, 1).batch_norm(weight, bias, mean, variance, true, momentum, EPS, true);
             return activate(activation, &normal.movedim(1, -1));
         };

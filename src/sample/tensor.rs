@@ -19,12 +19,15 @@ pub fn most_images(plan: &Plan) -> usize {
     ((1 << 28) / plan.state_size()).clamp(1, 1024)
 }
 
+/// A buffer's rows, columns and left border.
+type Layout = [usize; 3];
+
 struct State<'a> {
     plan: &'a Plan,
     /// Each `[B, places, width]`.
     buffers: Vec<Tensor>,
     /// `[H * W, taps]` places, made on first use. Buffers of one layout share theirs.
-    places: RefCell<HashMap<([usize; 3], Vec<Tap>), Tensor>>,
+    places: RefCell<HashMap<(Layout, Vec<Tap>), Tensor>>,
 }
 
 /// Sites are given as their indices in the image, on the device, so that one graph serves many steps.

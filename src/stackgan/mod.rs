@@ -85,7 +85,7 @@ impl Model<Generator> {
                 stage..=stage,
                 Mode::frozen(precision),
             );
-            result.slice(0, start, end, 1).copy_(&quantised(&drawn.images[0], 256));
+            result.slice(0, start, end, 1).copy_(&quantised(&drawn.images[0], 256).to_kind(Kind::Uint8).contiguous());
             progress(end as f64 / count as f64)?;
         }
         Ok(result)

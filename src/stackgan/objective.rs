@@ -74,7 +74,7 @@ impl Adversarial {
                     config.size
                 );
                 // A lone first stage is the same in both architectures, so either can extend it.
-                let later = if config.size == 64 {
+                let later = if config.size == 64 && options.size > 64 {
                     Options { recipe: config.recipe, ..*options }.config(Text::None)
                 } else {
                     config.clone()

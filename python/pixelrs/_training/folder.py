@@ -16,10 +16,11 @@ from filelock import FileLock, Timeout
 from .._arguments import to_json
 from .._model import Model
 from ..data import Data
+from ..data.tree import RUN_FOLDER_KEY
 
 RESUME_ADVICE = "To resume, repeat the call"
 _CONFIG, _LOCK = "config.json", ".lock"
-_FORMAT_KEY, _FORMAT_VERSION = "pixelrs_run", 1
+_FORMAT_VERSION = 1
 
 
 def fingerprint(*values: Any) -> str:
@@ -47,7 +48,7 @@ class RunFolder:
         """`call` holds the model's kind and options, and `inputs` the data, which is stored as fingerprints."""
         self._folder = default_folder(call["model"]).absolute() if out is None else Path(out).expanduser()
         prints = {name: None if value is None else fingerprint(value) for name, value in inputs.items()}
-        self._call = json.loads(to_json({_FORMAT_KEY: _FORMAT_VERSION} | call | prints))
+        self._call = json.loads(to_json({RUN_FOLDER_KEY: _FORMAT_VERSION} | call | prints))
         self._lock, self._is_claimed = FileLock(self._folder / _LOCK), False
 
     def __enter__(self) -> "RunFolder":
@@ -77,6 +78,8 @@ class RunFolder:
         elif changed := [key for key in self._call if stored.get(key) != self._call[key]]:
             keys = ["model"] if "model" in changed else changed
             differences = "; ".join(f"{key} was {stored.get(key)!r} and is now {self._call[key]!r}" for key in keys)
+            if "data" in keys:
+                differences += "; the data differs if its files changed, or if a Dataset has unseeded random transforms"
             raise ValueError(
                 f"{folder} holds a different run ({differences}). Repeat that call to resume it, or pass another out; "
                 "to train its model further, also pass it as start"
@@ -91,7 +94,7 @@ def _stored_call(folder: Path) -> dict[str, Any] | None:
         return None
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
         stored = json.loads((folder / _CONFIG).read_text("utf-8"))
-        if isinstance(stored, dict) and _FORMAT_KEY in stored:
+        if isinstance(stored, dict) and RUN_FOLDER_KEY in stored:
             return stored
     raise FileExistsError(f"{folder} exists and is not a run folder: pass a new or empty folder as out")
 

@@ -1,6 +1,7 @@
 """Splits off or reads the data that `validation` names."""
 
-import tempfile
+import os
+import warnings
 from collections.abc import Callable
 from numbers import Real
 from typing import Any
@@ -8,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..data import Data, Source
-from ..data.cache import cache_folder
 from ..data.record import Array
+from ..data.spool import joined
 
 Examples = tuple[Data, Any]  # with a condition or captions of their own, or None
-
-_MOST_BYTES_IN_MEMORY = 256 << 20
 
 
 def hold_out(examples: Examples, validation: Any, read: Callable[[Source], Data]) -> tuple[Examples, Examples | None]:
@@ -23,7 +22,10 @@ def hold_out(examples: Examples, validation: Any, read: Callable[[Source], Data]
     if not isinstance(validation, Real):
         is_pair = isinstance(validation, tuple) and len(validation) == 2
         source, extra = validation if is_pair else (validation, None)
-        return examples, (read(source), extra)
+        own, other = examples[0].images, (data := read(source)).images
+        if isinstance(source, str | os.PathLike) and own.shape == other.shape and all(map(np.array_equal, own, other)):
+            warnings.warn(f"{source} has no splits, so it is the training data: try validation=0.1", stacklevel=3)
+        return examples, (data, extra)
     count = len(examples[0].images)
     held = max(1, round(float(validation) * count)) if 0 < float(validation) < 1 else count
     if held >= count:
@@ -38,14 +40,8 @@ def _subset(examples: Examples, rows: Array) -> Examples:
 
 
 def _take(values: Any, rows: Array) -> Any:
-    """A large array may be a memory map of more than memory holds, so its rows go to a nameless file."""
+    """A large array may be a memory map of more than memory holds, so its rows are spooled."""
     if values is None or isinstance(values, list):
         return values and [values[row] for row in rows]
-    if values.nbytes <= _MOST_BYTES_IN_MEMORY:
-        return values[rows]
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=cache_folder()) as file:
-        for row in rows:
-            file.write(values[row].tobytes())
-        file.flush()
-        return np.memmap(file, values.dtype, "r", shape=(len(rows), *values.shape[1:]))
+    flat = joined(values[row : row + 1].tobytes() for row in rows)
+    return flat.view(values.dtype).reshape(len(rows), *values.shape[1:])

@@ -13,7 +13,7 @@ from .arrays import conform_one, stack, to_numpy
 from .form import Form
 from .record import Array, Data
 
-_FIELDS = {"image": ("image", "img"), "label": ("label",), "caption": ("text", "caption", "captions")}
+_FIELDS = {"image": ("image", "img"), "label": ("label", "labels"), "caption": ("text", "caption", "captions")}
 _SENTENCE_WORDS = 3
 
 

@@ -13,7 +13,7 @@ from .lookup import Lookup
 from .pickles import read_pickle
 from .problems import Problems, some, warn_about
 from .record import Array, Data
-from .splits import choose, split_named, split_of_file, split_of_folder
+from .splits import choose, split_named, split_of_file, split_of_folder, words
 from .stackgan_layout import Index, pickled_images, read_boxes, read_index
 from .tables import Row
 from .tree import Tree, base, naming, suffix, without_suffix
@@ -49,9 +49,12 @@ def read_pictures(tree: Tree, split: str, form: Form, progress: bool, table: str
         captions, file_labels, _ = _gather(loose, lookup, problems)
         labels = labels or file_labels
     if listed_only:
-        names = [name for name in (everything if table else names) if name in captions or name in labels]
+        names = [
+            name for name in (everything if table else names) if name in captions or name in labels or name in splits
+        ]
         names = choose(names, split, split_of_folder)
-    names = choose(names, split, splits.get)
+    unmarked = None if "train" in splits.values() else "train"  # some tables mark only what is held out
+    names = choose(names, split, lambda name: splits.get(name, unmarked))
     if not names:
         problems.raise_any()
         raise ValueError(f"{some(found)} in {tree.location} lists no pictures")
@@ -199,7 +202,20 @@ def _class_folders(names: Sequence[str], everything: Sequence[str]) -> Array | N
     depth = next((d for d in range(max(map(len, paths))) if len({path[d : d + 1] for path in paths}) > 1), None)
     if depth is None:
         return None
+    _refuse_splits_as_classes({path[depth] for path in paths if len(path) > depth})
     loose = [name for name in names if len(folders(name)) <= depth]
     if len(loose) < len(names):
         warn_about(loose, "folder names are not used as labels, as these images are in no class folder")
     return None if loose else labels_from_text([folders(name)[depth] for name in names])
+
+
+def _refuse_splits_as_classes(classes: Iterable[str]) -> None:
+    """`seg_train` beside `seg_test` could be either."""
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for name in sorted(classes):
+        alike.setdefault(tuple("" if split_named(word) else word for word in words(name)), []).append(name)
+    for key, names in alike.items():
+        if "" in key and len({split_of_file(name) for name in names}) > 1:
+            raise ValueError(
+                f"the folders {some(names)} look like splits, not classes: pass one, or name them train and test"
+            )

@@ -5,10 +5,12 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import Any, TypeAlias, Union
 
+import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
+from torch.utils.data import DataLoader, Dataset
 
 from . import pixels, tables
 from .annotations import as_captions, as_embeddings, as_labels
@@ -23,9 +25,6 @@ from .record import Data
 from .shapes import make_shapes
 from .splits import split_named
 from .tree import TAR_SUFFIXES, ZIP_SUFFIXES, Folder, Tree, base, clean_name, naming, open_archive, suffix
-
-if TYPE_CHECKING:
-    from torch.utils.data import Dataset
 
 Source: TypeAlias = Union[Data, str, os.PathLike[str], ArrayLike, Image.Image, Iterable[Any], "Dataset[Any]"]
 
@@ -65,6 +64,11 @@ def read_data(
         return _read_path(source, wanted, form, progress)
     if isinstance(source, Data):
         return _checked(source, form)
+    if isinstance(source, DataLoader):
+        raise TypeError("data is a DataLoader, and training makes its own batches: pass loader.dataset")
+    shape: tuple[int, ...] = getattr(source, "shape", ())
+    if len(shape) == 3 and shape[2] == 3 and shape[1] >= 8:
+        warnings.warn(f"reading shape {tuple(shape)} as grey images 3 wide; one RGB image is image[None]", stacklevel=2)
     if isinstance(source, Image.Image) or hasattr(source, "__array__") or _is_image_list(source):
         return Data(conform(source, form))
     if isinstance(source, bytes | Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
@@ -86,7 +90,11 @@ def _built_in(text: str) -> str | None:
 
 def _is_image_list(source: object) -> bool:
     """As against a list of (image, target) pairs or of records."""
-    return isinstance(source, list | tuple) and not (source and isinstance(source[0], tuple | Mapping))
+    if not isinstance(source, list | tuple) or not source:
+        return isinstance(source, list | tuple)
+    first = source[0]
+    is_listed_pair = isinstance(first, list) and len(first) == 2 and np.ndim(first[0]) > 1 > np.ndim(first[1])
+    return not (is_listed_pair or isinstance(first, tuple | Mapping))
 
 
 def _checked(data: Data, form: Form) -> Data:

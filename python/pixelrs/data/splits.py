@@ -8,7 +8,7 @@ from .problems import warn_about
 _SPELLINGS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("test", "testing", "t10k"), "test"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), "val"),
 }
 _STAND_IN = {"test": "val", "val": "test"}
 

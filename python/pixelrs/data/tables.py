@@ -63,7 +63,7 @@ class _Columns:
         self.label = matching(*_LABEL_COLUMNS)[:1]
         self.split = matching("split")[:1]
         self.captions = matching(_CAPTION_COLUMN)
-        self.usable = bool(self.file and (self.label or self.captions))
+        self.usable = bool(self.file and (self.label or self.captions or self.split))
 
     def row(self, origin: str, line: int, cells: list[Any]) -> Row:
         image, label, part = (cells[column[0]] if column else None for column in (self.file, self.label, self.split))

@@ -16,6 +16,7 @@ from typing import IO, BinaryIO
 from .cache import Entry
 
 MAX_FILE_BYTES = 2**30  # for pictures and text; arrays are streamed
+RUN_FOLDER_KEY = "pixelrs_run"  # in its config.json
 ZIP_SUFFIXES = (".zip", ".npz")
 TAR_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information"})
@@ -135,6 +136,13 @@ def _is_hidden(part: str) -> bool:
     return part.startswith((".", "~$")) or part.lower() in _SYSTEM_NAMES
 
 
+def _is_run_folder(folder: Path) -> bool:
+    """Its plots and samples are pictures, but no part of the data that it was started in."""
+    return (folder / "config.json").is_file() and f'"{RUN_FOLDER_KEY}"'.encode() in (
+        folder / "config.json"
+    ).read_bytes()
+
+
 def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
     real = os.path.realpath(folder)
     if real in ancestors:  # a link that leads back up
@@ -144,7 +152,7 @@ def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
             if not entry.is_dir():
                 if entry.is_file() or entry.is_symlink():
                     yield prefix + entry.name
-            elif not _is_hidden(entry.name):
+            elif not _is_hidden(entry.name) and not _is_run_folder(Path(entry.path)):
                 yield from _walk(entry.path, f"{prefix}{entry.name}/", ancestors | {real})
 
 

@@ -57,14 +57,15 @@ impl Kernel for ThroughActivation<'_> {
                                 activation.backward(machine, of_row, columns, [row(saved), &[]], out);
                                 of_row = out;
                             }
-                            let pieces = match side {
+                            // Where each region of the row starts and ends.
+                            let edges = match side {
                                 0 => &[][..],
-                                1 => &[0..width],
-                                _ => &[0..1, 1..width - 1, width - 1..width],
+                                1 => &[0, width],
+                                _ => &[0, 1, width - 1, width],
                             };
-                            for piece in pieces {
-                                let total = part_mut(of_bias, regions.row(0, y, piece.start), columns);
-                                add_rows(machine, &of_row[piece.start * columns..piece.end * columns], total);
+                            for piece in edges.windows(2) {
+                                let total = part_mut(of_bias, regions.row(0, y, piece[0]), columns);
+                                add_rows(machine, &of_row[piece[0] * columns..piece[1] * columns], total);
                             }
                         }
                     },

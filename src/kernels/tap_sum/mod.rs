@@ -76,15 +76,23 @@ impl TapSum {
             bias: self.bias.contiguous(),
         };
         let recording = shim::is_recording(&sum.operands());
-        let (output, saved) = tch::no_grad(|| target.run(Forward { sum: &sum, finish: &finish, recording }));
+        // A gate with no convolution is quick to run again, which in f32 is worth the memory.
+        let is_gate = matches!(finish, Finish::Activate(activation) if activation.halves() == 2);
+        let is_rerun = is_gate && sum.terms.is_empty() && sum.example().kind() == Kind::Float;
+        let run = move |sum: &Self, finish: &Finish, recording| {
+            tch::no_grad(|| target.run(Forward { sum, finish, recording }))
+        };
+        let (output, saved) = run(&sum, &finish, recording && !is_rerun);
         if recording {
             let operands: Vec<Tensor> = sum.operands().into_iter().map(Tensor::shallow_clone).collect();
-            // The backward pass reads no addend, so it keeps only their number.
-            let addends = sum.addends.len();
-            let sum = Self { addends: vec![sum.example().shallow_clone()], ..sum };
             let is_linear = matches!(finish, Finish::Activate(Activation::Identity) | Finish::CrossEntropy(_));
-            let saved = [if is_linear { sum.empty(0, saved.kind()) } else { output.detach() }, saved];
+            let kept = if is_linear { sum.empty(0, saved.kind()) } else { output.detach() };
+            // Otherwise the backward pass reads no addend, so it keeps only their number.
+            let addends = sum.addends.len();
+            let sum = if is_rerun { sum } else { Self { addends: vec![sum.example().shallow_clone()], ..sum } };
             shim::record(&output, &operands.iter().collect::<Vec<_>>(), move |upstream, wanted| {
+                let saved =
+                    [kept.shallow_clone(), if is_rerun { run(&sum, &finish, true).1 } else { saved.shallow_clone() }];
                 let upstream = &upstream.contiguous();
                 target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, upstream, wanted })
             });
