@@ -10,18 +10,22 @@ use tch::{Kind, Tensor};
 
 use super::shim;
 
-/// Free blocks by size, the latest last, each with whether it was used since the last `trim`.
-type Free = BTreeMap<usize, Vec<(AVec<f32>, bool)>>;
+/// Free blocks by size, the latest last, each with the calls of `trim` that it will still outlast.
+type Free = BTreeMap<usize, Vec<(AVec<f32>, u8)>>;
+
+/// Enough that logging between two steps, or a second trainer, does not empty the pool.
+const LIVES: u8 = 3;
 
 fn free() -> MutexGuard<'static, Free> {
     static FREE: Mutex<Free> = Mutex::new(BTreeMap::new());
     FREE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Releases the blocks that went unused since the last call, so the pool holds one call's worth at most.
+/// Releases the blocks that have gone unused for `LIVES` calls.
 pub fn trim() {
     free().retain(|_, blocks| {
-        blocks.retain_mut(|(_, was_used)| std::mem::take(was_used));
+        blocks.retain(|(_, lives)| *lives > 0);
+        blocks.iter_mut().for_each(|(_, lives)| *lives -= 1);
         !blocks.is_empty()
     });
 }
@@ -80,7 +84,7 @@ impl Default for Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if !self.block.is_empty() {
-            free().entry(self.block.len()).or_default().push((std::mem::replace(&mut self.block, AVec::new(0)), true));
+            free().entry(self.block.len()).or_default().push((std::mem::replace(&mut self.block, AVec::new(0)), LIVES));
         }
     }
 }

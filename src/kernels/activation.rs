@@ -190,23 +190,28 @@ pub fn total<M: Machine>(machine: M, values: &[f32]) -> f32 {
     sum.total()
 }
 
-/// Replaces each logit with `exp((logit - largest) * sharpness)`, and returns the largest.
+/// Replaces each logit with `exp((logit - largest) * sharpness)`, and returns the largest and the sum.
 #[inline(always)]
-pub fn exponentiate<M: Machine>(machine: M, logits: &mut [f32], sharpness: f32) -> f32 {
-    let peak = largest(machine, logits);
-    for at in machine.starts(logits.len()) {
-        let weight = machine.exp((machine.load_f32(&logits[at..]) - peak) * sharpness);
-        machine.store_f32(&mut logits[at..], weight);
+pub fn exponentiate<M: Machine>(machine: M, logits: &mut [f32], sharpness: f32) -> (f32, f32) {
+    let (peak, mut sum) = (largest(machine, logits), machine.splat(0.0));
+    let (whole, rest) = logits.split_at_mut(logits.len() / M::LANES * M::LANES);
+    for vector in whole.chunks_exact_mut(M::LANES) {
+        let weights = machine.exp((machine.load_f32(vector) - peak) * sharpness);
+        machine.store_f32(vector, weights);
+        sum = sum + weights;
     }
-    peak
+    if !rest.is_empty() {
+        machine.store_f32(rest, machine.exp((machine.load_f32(rest) - peak) * sharpness));
+        sum = sum + machine.load_f32(rest);
+    }
+    (peak, sum.total())
 }
 
 /// The nats of `target` under a softmax. Overwrites `logits`, and leaves their gradient in `saved` unless it is empty.
 #[inline(always)]
 pub fn cross_entropy<M: Machine>(machine: M, logits: &mut [f32], target: usize, saved: &mut [M::Element]) -> f32 {
     let chosen = logits[target];
-    let peak = exponentiate(machine, logits, 1.0);
-    let sum = total(machine, logits);
+    let (peak, sum) = exponentiate(machine, logits, 1.0);
     logits[target] -= sum;
     for at in machine.starts(saved.len()) {
         machine.store(&mut saved[at..], machine.load_f32(&logits[at..]) * sum.recip());

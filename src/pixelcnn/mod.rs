@@ -24,8 +24,8 @@ use config::{Config, Head};
 use graph::Graph;
 use logistic::Mixture;
 
-/// Values of the widest layer that are scored at once on the CPU: few enough to stay in cache.
-const SCORED_VALUES: i64 = 1 << 23;
+/// Values of the widest layer that a CPU thread scores at once: few enough to stay in cache.
+const SCORED_VALUES: i64 = 1 << 20;
 
 pub struct PixelCnn {
     pub config: Config,
@@ -117,7 +117,7 @@ impl PixelCnn {
         let widest = self.graph.features.iter().map(|features| features.width).max().unwrap_or(1);
         let each = self.config.height * self.config.width * widest;
         let (budget, threads) = if device.is_cuda() { (1 << 27, 1) } else { (SCORED_VALUES, threads::count() as i64) };
-        let chunk = (budget / each / threads).max(1) * threads;
+        let chunk = (budget / each).max(1) * threads;
         for start in (0..count).step_by(chunk as usize) {
             let length = chunk.min(count - start);
             let conditioning = self.conditioner.evaluate(conditions, start..start + length, Kind::Float)?;
