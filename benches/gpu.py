@@ -59,6 +59,7 @@ JOBS: dict[str, Callable[[Options], object]] = {
     "graph-checks": _checks("graph"),
     "kernel-checks": _checks("kernel"),
     "steps": _speed(gpu_speed.steps),
+    "profiles": _speed(gpu_speed.profiles),
     "sampling": _speed(gpu_speed.sampling),
     "tutorial": lambda options: _speed(partial(gpu_speed.tutorial, mnist=options.mnist))(options),
     "mnist": lambda options: _likelihood(options, "mnist", 3),
@@ -110,6 +111,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.rehearse:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        options.out /= "rehearsal"  # its skipped checks must not count as passed
     elif not torch.cuda.is_available():
         parser.error("torch sees no GPU; --rehearse runs on the CPU")
     if options.job:

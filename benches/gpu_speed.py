@@ -80,6 +80,23 @@ def steps(settings: Settings, cuda: int | None) -> Table:
     return Table("PixelCNN steps", f"In {precision}, but for usual PyTorch. A graph holds the optimiser too.", rows)
 
 
+def profiles(settings: Settings, cuda: int | None) -> str:
+    """Where the device spends a plain step: the places for fused kernels."""
+    trainers = {str(net): net.trainer(settings.scaled(n), _precision(cuda), cuda=cuda) for net, n in BATCHES.items()}
+    trainers["StackGAN++"] = gan_trainer(
+        "v2", "fast" if settings.quick else "paper", 256, settings.scaled(24), 1024, cuda
+    )
+    reports = []
+    for name, trainer in trainers.items():
+        _race(settings, cuda, {name: partial(trainer.step, 0.0)}, 1)
+        with torch.profiler.profile() as profile:
+            trainer.step(0.0)
+            trainer.take_metrics()
+        table = profile.key_averages().table(f"self_{'cpu' if cuda is None else 'device'}_time_total", 20)
+        reports.append(f"## {name}\n\n```text\n{table}```")
+    return "\n\n".join(reports)
+
+
 def _sampling(settings: Settings, cuda: int | None, network: Network, count: int) -> dict[str, float]:
     model, labels = pixelrs.PixelCNN(network.model()._checkpoint, cuda), labels_for(count)
     ours: Callable[..., object] = partial(model.sample, count, labels, seed=0, progress=False)

@@ -1,6 +1,7 @@
 """Whole calls and commands, with their files: reading, training runs, saving, loading and start-up."""
 
 import contextlib
+import importlib
 import os
 import pickle
 import subprocess
@@ -22,6 +23,7 @@ from contestants import random_images
 from tables import Table, comparison, images
 from timing import Settings, Work, seconds
 
+_TESTS = Path(__file__).resolve().parents[1] / "tests"
 _SIDE, _READ_SIDE, _STEPS = 96, 32, 20
 
 
@@ -64,14 +66,30 @@ def reading(settings: Settings) -> Table:
     return Table("Reading files", method, rows)
 
 
+def _official_state(settings: Settings) -> object:
+    """From the tests' reference generator, which has the keys of the released StackGAN++ files."""
+    with mock.patch.object(sys, "path", [*sys.path, str(_TESTS)]):
+        reference = importlib.import_module("reference.stackgan")
+    width = 8 if settings.quick else 64
+    sizes = {"widths": [width << depth for depth in range(4, -1, -1)], "later_width": width // 2}
+    return reference.random_generator(reference.tiny_config("v2", 256, **sizes)).state_dict()
+
+
 def storing(settings: Settings) -> Table:
     model = pixelrs.load(pixelrs.loading.BUNDLED, device="cpu")
     build = partial(Generator, model.config, model.config["text"]["encoder"]["size"])
     rival, drawn = build(), model.sample("a red flower", n=64, seed=0)
+    extractor = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten())
     with _scratch():
+        torch.save(_official_state(settings), "official")
         pairs: dict[str, tuple[Work, Work | None]] = {
             "`save`": (partial(model.save, "model"), partial(torch.save, rival.state_dict(), "rival")),
             "`load`": (partial(pixelrs.load, "model"), lambda: build().load_state_dict(torch.load("rival"))),
+            "`load_official`": (partial(pixelrs.load_official, "official"), None),
+            "`evaluate`, 64 images, pooled pixels as features": (
+                partial(model.evaluate, "shapes", extractor=extractor, n=64, progress=False),
+                None,
+            ),
             "pickling": (partial(pickle.dumps, model), partial(pickle.dumps, rival.state_dict())),
             "`Images.save`, 64 images": (partial(drawn.save, "grid.png"), None),
             "`Images.to_pil`, 64 images": (drawn.to_pil, None),
@@ -80,7 +98,7 @@ def storing(settings: Settings) -> Table:
             comparison(name, settings.race({"pixelrs": ours} | ({"PyTorch": theirs} if theirs else {}), rounds=3))
             for name, (ours, theirs) in pairs.items()
         ]
-    method = "The bundled model. PyTorch has its generator alone, and does not wait for the disk as `save` does."
+    method = "The bundled model; the official one is paper-size. PyTorch has the generator alone, and no fsync."
     return Table("Saving and loading", method, rows)
 
 

@@ -64,7 +64,7 @@ def _row(
     took = settings.race({"pixelrs": ours, **rivals}, rounds=3)
     seconds = {"pixelrs": took["pixelrs"]} | ({"Tuned": min(took[each] for each in rivals)} if rivals else {})
     arithmetic = _counted(rivals["fp32"]) if arithmetic is None else arithmetic
-    return comparison(name, seconds) | floor_share(arithmetic, precisions[0], took["pixelrs"])
+    return comparison(name, seconds) | (floor_share(arithmetic, precisions[0], took["pixelrs"]) if arithmetic else {})
 
 
 def _pixelcnn(settings: Settings, name: str, options: dict[str, Any], side: int, colours: int, batch: int) -> list[Row]:

@@ -11,9 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 sys.path.insert(0, str(Path(__file__).parents[1] / "benches"))
 
 import gan
-from baselines import stackgan, stackgan_step, text_encoder
+import pixelrs
+import wide_models
+from baselines import stackgan, stackgan_step, stackgan_tuned, text_encoder
+from baselines.configured import Configured
 from baselines.pixelcnn import LEVELS, SIDE, draw_pixels, random_batch
-from contestants import Network, multiply_adds
+from contestants import Network, gan_trainer, multiply_adds, pixelcnn_trainer, random_images
 from tables import Table, comparison
 
 each_network = pytest.mark.parametrize("network", [Network("single-stack", 4, 3), Network("gated", 4, 3)], ids=str)
@@ -107,3 +110,28 @@ def test_a_table_gives_each_rivals_seconds_and_ratio():
         "| --- | --- | --- | --- |",
         "| 1 image | 0.00200 | 4.00 (2,000x) | 0.00100 (0.500x) |",
     ]
+
+
+@pytest.mark.parametrize("case", wide_models.PIXELCNNS.values(), ids=wide_models.PIXELCNNS)
+def test_a_configured_baseline_does_about_the_arithmetic_of_pixelrs(case):
+    """Dense kernels hold a few masked weights, and the baseline has no more than those in excess."""
+    options, _, colours, _ = case
+    pixels = random_images(1, (8, 8, colours), options.get("levels", 256))
+    model = pixelrs.PixelCNN(pixelcnn_trainer(options, pixels, "fp32").snapshot(), None)
+    with FlopCounterMode(display=False) as counter:
+        nats = Configured(model.config, 10)(torch.from_numpy(pixels).long(), torch.eye(10)[:1])
+    assert nats.item() > 0
+    assert 0.95 < counter.get_total_flops() / 2 / multiply_adds(model) < 1.3
+
+
+@pytest.mark.parametrize(("arch", "size"), wide_models.GANS.values(), ids=wide_models.GANS)
+def test_a_tuned_generator_has_the_sizes_of_ours_and_learns(arch, size):
+    model = pixelrs.StackGAN(gan_trainer(arch, "fast", size, 2, 16).snapshot(), None)
+    plain = (stackgan_tuned.Redrawing if (arch, size) == ("v1", 128) else stackgan.Generator)(model.config, 16)
+    ours = (array for name, array in model._arrays().items() if not name.startswith("standard"))
+    assert kernel_weights(plain.parameters()) == kernel_weights(ours)
+    tuned, embeddings = stackgan_tuned.generator_for(model.config, 16), torch.randn(2, 16)
+    before = {weight: weight.detach().clone() for weight in tuned.parameters()}
+    stackgan_tuned.training_step(tuned, embeddings, "fp32")()
+    assert all((weight != old).any() == weight.requires_grad for weight, old in before.items())
+    assert stackgan_tuned.sampling(tuned, embeddings, "fp32")().shape == (2, size, size, 3)

@@ -25,9 +25,12 @@ def on_cpu(model, folder):
 @pytest.mark.parametrize("head", ["softmax", "logistic"])
 @pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
 def test_a_pixelcnn_trains_scores_and_samples_as_on_the_cpu(arch, head, precision, shapes, tmp_path):
-    model = pixelrs.train_pixelcnn(shapes, arch=arch, head=head, layers=2, precision=precision, flip=True, **QUICK)
+    options = QUICK | {"arch": arch, "head": head, "channels": 48, "layers": 2, "flip": True, "precision": precision}
+    model, usual = (pixelrs.train_pixelcnn(shapes, **options | {"device": device}) for device in ("cuda", "cpu"))
+    losses = ([logged["bits_per_dim"] for logged in each.history[:5]] for each in (model, usual))
+    np.testing.assert_allclose(*losses, rtol=0.03)
+    assert model.bits_per_dim(shapes) == pytest.approx(usual.bits_per_dim(shapes), rel=0.15)
     twin = on_cpu(model, tmp_path)
-    assert model.history[-1]["bits_per_dim"] < model.history[0]["bits_per_dim"]
     np.testing.assert_allclose(model.log_prob(shapes), twin.log_prob(shapes), rtol=1e-4)
     expected = np.asarray(twin.sample(32, seed=0))
     np.testing.assert_array_equal(model.sample(32, seed=0), expected)

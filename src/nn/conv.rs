@@ -148,7 +148,7 @@ fn doubling_kernel(target: Option<Target>, weight: &Tensor) -> Tensor {
 }
 
 /// Natively on `target`, or else in the tensor operations that are the reference. See `strided::convolve`.
-fn convolve(
+pub(super) fn convolve(
     target: Option<Target>,
     x: &Tensor,
     weight: &Tensor,

@@ -1,12 +1,13 @@
 //! Small convolutional networks between an image of any size and a vector.
 
-use tch::{Kind, Tensor};
+use tch::Tensor;
 
-use super::conv::{Conv, Shape, Spec};
+use super::conv::{Conv, Shape, Spec, convolve};
 use super::dense::Linear;
 use super::params::{Init, Scope};
-use super::{Activation, Mode};
+use super::{Activation, Mode, native};
 use crate::error::Result;
+use crate::kernels::strided::Direction;
 
 fn halved(size: [i64; 2], times: usize) -> [i64; 2] {
     size.map(|side| (side + (1 << times) - 1) >> times)
@@ -40,8 +41,7 @@ impl Downsampler {
         Ok(Self { convs, linear: Linear::new(&scope.at("linear"), places * width, outputs)?, is_pooled })
     }
 
-    /// `last` is the precision of the linear layer.
-    pub fn forward(&self, images: &Tensor, last: Kind) -> Tensor {
+    pub fn forward(&self, images: &Tensor) -> Tensor {
         let features = self.convs.iter().fold(images.shallow_clone(), |x, conv| {
             let [bottom, right] = [1, 2].map(|axis| x.size()[axis] % 2);
             let even = if bottom + right > 0 { x.constant_pad_nd([0, 0, 0, right, 0, bottom]) } else { x };
@@ -49,7 +49,11 @@ impl Downsampler {
         });
         let vectors =
             if self.is_pooled { features.mean_dim(&[1, 2][..], false, None) } else { features.flatten(1, -1) };
-        self.linear.forward(&vectors.to_kind(last))
+        // As a 1x1 convolution, whose native result does not depend on the batch.
+        let Linear { weight, bias } = &self.linear;
+        let [x, weight, bias] =
+            [vectors.unsqueeze(1), weight.unsqueeze(0), bias.view([1, 1, -1])].map(|part| part.unsqueeze(1));
+        convolve(native(&x), &x, &weight, Direction::Direct, &bias, Activation::Identity).flatten(1, -1)
     }
 }
 

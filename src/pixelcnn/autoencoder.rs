@@ -13,9 +13,9 @@ use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure, invalid};
 use crate::model::{Model, Network};
+use crate::nn::Mode;
 use crate::nn::params::{Params, Scope, Source};
 use crate::nn::pyramid::{Downsampler, Upsampler};
-use crate::nn::{self, Mode};
 use crate::optim::Optimiser;
 use crate::random::Stream;
 use crate::train::images::{quantised, scaled};
@@ -73,12 +73,10 @@ impl Network for Autoencoder {
 }
 
 impl Autoencoder {
-    /// `last` is the precision of the last layer.
+    /// `last` is the type of the result.
     fn codes(&self, images: &Tensor, precision: Kind, last: Kind) -> Tensor {
         // The likelihood barely resists a growing code, so it is bounded.
-        (self.encoder.forward(&scaled(images, self.image.levels, precision), last).to_kind(nn::exact(last)) / 3.0)
-            .tanh()
-            * 3.0
+        (self.encoder.forward(&scaled(images, self.image.levels, precision)).to_kind(last) / 3.0).tanh() * 3.0
     }
 
     fn in_chunks(
@@ -176,7 +174,7 @@ impl Objective for Reconstruction {
 
     fn step(&mut self, step: &mut Step) {
         let (network, (images, _)) = (&self.model.network, self.feed.take(step.inputs));
-        let codes = network.codes(&images, step.precision, step.precision);
+        let codes = network.codes(&images, step.precision, Kind::Float);
         let (name, loss, unit) = match &network.decoder {
             Decoder::PixelCnn(decoder) => {
                 let conditioning = decoder.conditioner.forward(Some(&codes), step.precision);
@@ -203,7 +201,7 @@ impl Objective for Reconstruction {
         let model = self.model.copy_with([])?;
         if let Decoder::PixelCnn(decoder) = &model.network.decoder {
             self.feed.calibrate(decoder.config.arch, &self.run, |images, _, mode| {
-                let codes = model.network.codes(images, mode.precision, mode.precision);
+                let codes = model.network.codes(images, mode.precision, Kind::Float);
                 decoder.nats(images, &decoder.conditioner.forward(Some(&codes), mode.precision), mode, None)
             });
         }

@@ -109,7 +109,7 @@ impl Objective for JointEmbedding {
 
     fn step(&mut self, step: &mut Step) {
         let images = crop_and_flip(&self.images.rows(&step.inputs["images"]), self.crop, &step.inputs["crops"]);
-        let images = self.tower.0.forward(&scaled(&images, 256, step.precision), step.precision).to_kind(Kind::Float);
+        let images = self.tower.0.forward(&scaled(&images, 256, step.precision)).to_kind(Kind::Float);
         let texts = self.model.network.forward(&step.inputs["tokens"], step.precision);
         let loss = match self.options.recipe {
             Recipe::Fast => nn::contrastive_loss(&images, &texts),

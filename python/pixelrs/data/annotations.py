@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Integral
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -51,7 +52,7 @@ def as_labels(labels: object, count: int) -> Array:
 def labels_from_text(names: Sequence[str]) -> Array:
     """Labels from a table or from folder names: integers if every one is written as an integer."""
     distinct = sorted(set(names))
-    numbers = {name: int(match[1]) for name in distinct if (match := _WHOLE_NUMBER.fullmatch(name))}
+    numbers = {name: int(match[1]) for name in distinct if (match := _WHOLE_NUMBER.fullmatch(normalize("NFKC", name)))}
     powers = {name: float(name.replace(",", ".")) for name in distinct if _SCIENTIFIC.fullmatch(name)}
     numbers |= {name: int(value) for name, value in powers.items() if value.is_integer()}
     if len(numbers) == len(distinct):
