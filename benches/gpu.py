@@ -55,9 +55,10 @@ def _flowers(options: Options) -> object:
 
 
 JOBS: dict[str, Callable[[Options], object]] = {
-    "checks": _checks("not graph and not kernel"),
+    "checks": _checks("not graph and not kernel and not fused"),
     "graph-checks": _checks("graph"),
     "kernel-checks": _checks("kernel"),
+    "fused-checks": _checks("fused"),
     "steps": _speed(gpu_speed.steps),
     "profiles": _speed(gpu_speed.profiles),
     "sampling": _speed(gpu_speed.sampling),
@@ -77,12 +78,15 @@ _NEEDS = {"steps": ["graph"], "gan": ["graph"], "sampling": ["graph", "kernel"],
 def _run(name: str, out: Path, seconds: float) -> str:
     if unproven := [part for part in _NEEDS.get(name, []) if not (out / f"{part}-checks.md").exists()]:
         return f"waits for {unproven[0]}-checks"
-    # Later jobs use graphs only once those have passed their checks.
-    graphs = {"PIXELRS_CUDA_GRAPHS": str(int((out / "graph-checks.md").exists()))}
+    # The checks choose for themselves. Later jobs use what has passed them.
+    proven = {
+        f"PIXELRS_CUDA_{switch}": str(int("checks" not in name and (out / f"{part}-checks.md").exists()))
+        for switch, part in {"GRAPHS": "graph", "KERNELS": "fused"}.items()
+    }
     log = out / f"{name}.log"
     with (
         log.open("w") as file,
-        subprocess.Popen([*sys.orig_argv, "--job", name], stdout=file, env=os.environ | graphs) as job,
+        subprocess.Popen([*sys.orig_argv, "--job", name], stdout=file, env=os.environ | proven) as job,
     ):
         try:
             job.wait(seconds)

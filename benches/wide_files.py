@@ -75,6 +75,13 @@ def _official_state(settings: Settings) -> object:
     return reference.random_generator(reference.tiny_config("v2", 256, **sizes)).state_dict()
 
 
+def _save_durably(state: object, name: str) -> None:
+    with open(name, "wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def storing(settings: Settings) -> Table:
     model = pixelrs.load(pixelrs.loading.BUNDLED, device="cpu")
     build = partial(Generator, model.config, model.config["text"]["encoder"]["size"])
@@ -83,7 +90,7 @@ def storing(settings: Settings) -> Table:
     with _scratch():
         torch.save(_official_state(settings), "official")
         pairs: dict[str, tuple[Work, Work | None]] = {
-            "`save`": (partial(model.save, "model"), partial(torch.save, rival.state_dict(), "rival")),
+            "`save`": (partial(model.save, "model"), partial(_save_durably, rival.state_dict(), "rival")),
             "`load`": (partial(pixelrs.load, "model"), lambda: build().load_state_dict(torch.load("rival"))),
             "`load_official`": (partial(pixelrs.load_official, "official"), None),
             "`evaluate`, 64 images, pooled pixels as features": (
@@ -98,7 +105,9 @@ def storing(settings: Settings) -> Table:
             comparison(name, settings.race({"pixelrs": ours} | ({"PyTorch": theirs} if theirs else {}), rounds=3))
             for name, (ours, theirs) in pairs.items()
         ]
-    method = "The bundled model; the official one is paper-size. PyTorch has the generator alone, and no fsync."
+    method = (
+        "The bundled model; the official one is paper-size. PyTorch has the generator alone. Both wait for the disk."
+    )
     return Table("Saving and loading", method, rows)
 
 

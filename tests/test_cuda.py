@@ -128,3 +128,17 @@ def test_graphs_serve_several_batches(shapes, monkeypatch):
     monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", "1")
     drawn = np.asarray(model.sample(2100, seed=0, backend="tensor"))
     assert (drawn == model.sample(2100, seed=0)).all(axis=(1, 2, 3)).mean() > 0.9
+
+
+@pytest.mark.parametrize("replayed", "01")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
+def test_fused_layers_train_and_score_as_plain_ones(arch, precision, replayed, shapes, monkeypatch):
+    options = QUICK | {"arch": arch, "layers": 2, "precision": precision, "steps": 6}
+    plain = pixelrs.train_pixelcnn(shapes, **options)
+    expected = plain.log_prob(shapes)
+    monkeypatch.setenv("PIXELRS_CUDA_KERNELS", "1")
+    monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", replayed)
+    np.testing.assert_allclose(plain.log_prob(shapes), expected, rtol=1e-5)
+    runs = plain, pixelrs.train_pixelcnn(shapes, **options)
+    np.testing.assert_allclose(*([logged["bits_per_dim"] for logged in run.history] for run in runs), rtol=0.02)

@@ -139,7 +139,7 @@ def test_the_kernel_backend_asks_for_a_gpu(data):
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="NVRTC comes with the CUDA builds of torch")
 @pytest.mark.parametrize("capability", [80, 90])
-def test_the_sampling_kernel_compiles_without_spills(capability):
-    code, report = _native.compile_sampler(capability)
-    assert code.startswith(b"\x7fELF")
-    assert set(re.findall(r"(\d+) bytes spill", report)) == {"0"}, report
+def test_every_kernel_compiles_without_spills(capability):
+    codes, reports = zip(*_native.compile_kernels(capability), strict=True)
+    assert all(code.startswith(b"\x7fELF") for code in codes)
+    assert set(re.findall(r"(\d+) bytes spill", "".join(reports))) == {"0"}, reports

@@ -4,6 +4,7 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/leaky_relu.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <cstdlib>
@@ -84,6 +85,12 @@ char* pixelrs_adopt(at::Tensor* slot, void* data, const int64_t* shape, size_t r
   return guarded([&] {
     const auto type = is_bf16 ? at::kBFloat16 : at::kFloat;
     *slot = at::for_blob(data, {shape, rank}).context(owner, release).options(type).target_device(at::kCPU).make_tensor();
+  });
+}
+
+char* pixelrs_cuda_stream(void** slot, int device) {
+  return guarded([&] {
+    *slot = c10::impl::VirtualGuardImpl(at::kCUDA).getStream(at::Device(at::kCUDA, device)).native_handle();
   });
 }
 

@@ -32,6 +32,7 @@ unsafe extern "C" {
         owner: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> *mut c_char;
+    fn pixelrs_cuda_stream(slot: *mut *mut c_void, device: i32) -> *mut c_char;
     fn pixelrs_leaky_relu(slot: *mut C_tensor, input: Handle, slope: f64) -> *mut c_char;
     fn pixelrs_adamw(
         values: Handle,
@@ -142,6 +143,14 @@ pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[
     unsafe {
         raise(pixelrs_record(output.as_ptr(), handles.as_ptr(), handles.len(), state.cast(), call, release::<Recorded>))
     }
+}
+
+/// The driver's handle of this thread's current stream on a CUDA device.
+pub fn cuda_stream(device: usize) -> *mut c_void {
+    let mut stream = std::ptr::null_mut();
+    // SAFETY: writes only `stream`.
+    unsafe { raise(pixelrs_cuda_stream(&raw mut stream, device as i32)) };
+    stream
 }
 
 /// tch binds this operation only with a slope of 0.01.

@@ -1,6 +1,8 @@
-//! Native CPU kernels. Each has a plain tensor version in `nn`, which is its reference and the path on other devices.
+//! Native kernels: for the CPU, and in `fused` for CUDA. Each has a plain tensor version, which is its reference and
+//! the path everywhere else.
 
 pub mod activation;
+pub mod fused;
 pub mod matmul;
 pub mod newton_schulz;
 pub mod norm;

@@ -1,22 +1,37 @@
 //! The masked layer: natively fused on the CPU, and in plain tensor operations as its reference and elsewhere.
 
-use tch::{Kind, Tensor};
+use std::env;
+
+use tch::{Device, Kind, Tensor};
 
 use super::{activate, constant, dense_convolution, native};
+use crate::backend::cuda;
 pub use crate::kernels::tap_sum::{Finish, TapSum, Term};
-use crate::kernels::{Reach, Tap};
+use crate::kernels::{Reach, Tap, fused};
 
 pub fn evaluate(sum: TapSum, finish: Finish) -> Tensor {
-    match native(sum.example()) {
-        Some(target) => sum.run_on(target, finish),
-        None => reference(&sum, &finish),
+    if let Some(target) = native(sum.example()) {
+        return sum.run_on(target, finish);
     }
+    match sum.example().device() {
+        // The kernel has not yet run on a GPU, so it is opt-in.
+        Device::Cuda(index)
+            if sum.example().kind() != Kind::Double && env::var("PIXELRS_CUDA_KERNELS").is_ok_and(|on| on == "1") =>
+        {
+            let program = cuda::on_gpu(fused::SOURCE, index).unwrap_or_else(|error| panic!("{error}"));
+            fused::finish(program, parts(&sum).collect(), &sum.bias, &finish)
+        }
+        _ => reference(&sum, &finish),
+    }
+}
+
+fn parts(sum: &TapSum) -> impl Iterator<Item = Tensor> {
+    sum.terms.iter().map(convolve).chain(sum.addends.iter().map(Tensor::shallow_clone))
 }
 
 fn reference(sum: &TapSum, finish: &Finish) -> Tensor {
     let bias = sum.bias.to_kind(sum.example().kind()).unsqueeze(1).unsqueeze(1);
-    let parts = sum.terms.iter().map(convolve).chain(sum.addends.iter().map(Tensor::shallow_clone));
-    let total = parts.fold(bias, |total, part| part + total);
+    let total = parts(sum).fold(bias, |total, part| part + total);
     match finish {
         Finish::Activate(activation) => activate(*activation, &total),
         Finish::CrossEntropy(targets) => {
@@ -81,6 +96,37 @@ mod tests {
             None => Finish::CrossEntropy(random::integers(rng, n * h * w * 2, half).view([n, h, w, 2])),
         };
         leaves.with_gradients(run(TapSum { terms, addends, bias }, finish), rng)
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn the_cuda_kernel_matches_the_reference_on_the_host() {
+        let results = |case: u64, kind, is_fused: bool| {
+            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), testing::Leaves::default());
+            let [n, h, w, half] = [3, 4, 5, 40].map(|most| rng.random_range(1..=most));
+            let half = if case.is_multiple_of(3) { 8 * half } else { half };
+            let addends = (0..=case % 5).map(|_| leaves.normal(rng, &[n, h, w, 2 * half], 1.0, kind)).collect();
+            let bias = leaves.normal(rng, &[if case % 7 < 3 { 1 } else { n }, 2 * half], 1.0, Kind::Float);
+            let finish = match fused::ACTIVATIONS.get(case as usize % 4) {
+                Some(&activation) => Finish::Activate(activation),
+                None => Finish::CrossEntropy(random::integers(rng, n * h * w * 2, half).view([n, h, w, 2])),
+            };
+            let program = cuda::on_host::OnHost { source: fused::SOURCE, threads: None, backwards: case % 8 < 4 };
+            let output = if is_fused {
+                fused::finish(std::sync::Arc::new(program), addends, &bias, &finish)
+            } else {
+                reference(&TapSum { terms: Vec::new(), addends, bias }, &finish)
+            };
+            leaves.with_gradients(output, rng)
+        };
+        for case in 0..60 {
+            // In bf16, a fifth part is rounded as it joins the fourth, which can move a ReLU across its kink.
+            for (kind, tolerance) in
+                [(Kind::Float, 1e-5), (Kind::BFloat16, 1e-2)].into_iter().take(if case % 20 == 9 { 1 } else { 2 })
+            {
+                testing::assert_close(case, &results(case, kind, true), &results(case, Kind::Double, false), tolerance);
+            }
+        }
     }
 
     #[test]

@@ -35,11 +35,15 @@ pub fn compare_machines(results: impl Fn(u64, Kind, Option<Target>) -> Vec<Tenso
     for case in 0..72 {
         let expected = results(case, Kind::Double, None);
         for &(target, kind, tolerance) in &machines {
-            for (index, (found, expected)) in results(case, kind, Some(target)).iter().zip(&expected).enumerate() {
-                assert_eq!(found.size(), expected.size());
-                let (error, size) = ((found - expected).norm().double_value(&[]), expected.norm().double_value(&[]));
-                assert!(error <= tolerance * (size + 1.0), "case {case}, {kind:?}, result {index}: {error} of {size}");
-            }
+            assert_close(case, &results(case, kind, Some(target)), &expected, tolerance);
         }
+    }
+}
+
+pub fn assert_close(case: u64, found: &[Tensor], expected: &[Tensor], tolerance: f64) {
+    for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
+        assert_eq!(found.size(), expected.size());
+        let (error, size) = ((found - expected).norm().double_value(&[]), expected.norm().double_value(&[]));
+        assert!(error <= tolerance * (size + 1.0), "case {case}, result {index}: {error} of {size}, past {tolerance}");
     }
 }

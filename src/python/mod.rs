@@ -15,10 +15,11 @@ fn use_kernels(is_on: bool) {
     crate::nn::USES_KERNELS.store(is_on, std::sync::atomic::Ordering::Relaxed);
 }
 
-/// The CUDA sampler's machine code for a compute capability, and the compiler's report.
+/// Every CUDA kernel's machine code for a compute capability, with the compiler's report.
 #[pyfunction]
-fn compile_sampler(py: Python, capability: i32) -> PyResult<(Vec<u8>, String)> {
-    boundary::detached(py, || crate::backend::cuda::compile(crate::sample::persistent::SOURCE, capability))
+fn compile_kernels(py: Python, capability: i32) -> PyResult<Vec<(Vec<u8>, String)>> {
+    let sources = [crate::sample::persistent::SOURCE, crate::kernels::fused::SOURCE];
+    boundary::detached(py, || sources.iter().map(|source| crate::backend::cuda::compile(source, capability)).collect())
 }
 
 #[pymodule]
@@ -28,7 +29,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CPU_HAS_BF16", crate::backend::simd::Target::best(tch::Kind::BFloat16).is_some())?;
     module.add_function(wrap_pyfunction!(use_kernels, module)?)?;
-    module.add_function(wrap_pyfunction!(compile_sampler, module)?)?;
+    module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
     module.add_class::<models::Checkpoint>()?;
     module.add_class::<models::PixelCnn>()?;
     module.add_class::<models::Autoencoder>()?;

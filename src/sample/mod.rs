@@ -9,15 +9,16 @@ mod tensor;
 mod tests;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::backend::{replay::Recorder, simd::Target};
+use crate::backend::{cuda::Program, replay::Recorder, simd::Target};
 use crate::error::{Result, ensure, ensure_returnable};
 use crate::pixelcnn::PixelCnn;
 use crate::pixelcnn::conditioning::{Conditioning, Conditions};
 use crate::random::{self, Purpose};
-use persistent::{Launch, Persistent};
+use persistent::Persistent;
 use plan::Plan;
 
 /// Floats of cache for one image.
@@ -100,10 +101,10 @@ impl Sampler {
     }
 
     /// The persistent kernel, on the model's device.
-    pub fn persistent(model: &PixelCnn, launch: Launch) -> Result<Self> {
+    pub fn persistent(model: &PixelCnn, program: Arc<dyn Program>) -> Result<Self> {
         let _guard = tch::no_grad_guard();
         let plan = Plan::lower(model);
-        Ok(Self { backend: Backend::Persistent(Persistent::new(&plan, launch)?), plan })
+        Ok(Self { backend: Backend::Persistent(Persistent::new(&plan, program)?), plan })
     }
 
     /// `[count, H, W, colours]` on the CPU: uint8, or int32 above 256 levels. `model` is the one that was lowered.

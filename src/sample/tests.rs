@@ -78,11 +78,12 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
 
         let targets = instruction_sets().into_iter().map(|arch| Some(Target::Float(arch))).chain([None]);
         let samplers = targets.map(|target| Sampler::on(&model, target));
-        // The emulation's time grows with its threads, so most cases have few.
         #[cfg(target_os = "linux")]
         let samplers = samplers.chain([false, true].map(|backwards| {
             let threads = if case % 29 == 1 { 512 } else { [1, 7, 12, 48][case as usize / 6 % 4] };
-            Sampler::persistent(&model, super::persistent::on_host::launch(threads, backwards)).unwrap()
+            let source = super::persistent::SOURCE;
+            let program = crate::backend::cuda::on_host::OnHost { source, threads: Some(threads), backwards };
+            Sampler::persistent(&model, std::sync::Arc::new(program)).unwrap()
         }));
         for sampler in samplers {
             let images = sampler.sample(&model, &request, |_| Ok(())).unwrap().to_kind(Kind::Int64);

@@ -212,7 +212,7 @@ __device__ inline void draw(const Job& job, float* state, const Sites& sites, in
   __syncthreads();
 }
 
-extern "C" __global__ void __launch_bounds__(MOST_THREADS) sample(const Job job) {
+extern "C" __global__ void __launch_bounds__(MOST_THREADS) entry(const Job job) {
   __shared__ float shared[SHARED];
   float* state = job.state + (long long)blockIdx.x * job.state_size;
   const int colours_a_pass = job.colours / job.passes;

@@ -1,24 +1,19 @@
 //! The CUDA back end: the plan as tables of integers, which `kernel.cu` interprets. torch owns all the memory.
 
-#[cfg(all(test, target_os = "linux"))]
-pub mod on_host;
-
-use std::collections::btree_map::{BTreeMap, Entry};
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
 use super::plan::{Buffer, Plan};
 use super::{Batch, Drawing, Progress};
-use crate::backend::cuda::Function;
+use crate::backend::cuda::{self, Program};
 use crate::error::{Result, ensure, invalid};
-use crate::kernels::Tap;
-use crate::nn::Activation;
+use crate::kernels::{Tap, fused::ACTIVATIONS};
 use crate::pixelcnn::graph::{MAP, PIXELS};
 use crate::pixelcnn::logistic::LEAST_LOG_SCALE;
 
-pub const SOURCE: &str = include_str!("kernel.cu");
+pub static SOURCE: &str = include_str!("kernel.cu");
 /// The kernel's `MOST_THREADS`.
 const THREADS: u32 = 512;
 /// Multiply-adds that a block does between two reports of progress.
@@ -26,7 +21,7 @@ const WORK_BETWEEN_REPORTS: usize = 1 << 30;
 
 /// The kernel's parameter. Tables, then a batch's tensors, then sizes.
 #[repr(C)]
-pub struct Job {
+struct Job {
     /// For each op: its first place, which is its target; how many runs and then addends follow that; where its
     /// weights, biases and norm start; and its activation.
     ops: *mut c_void,
@@ -58,27 +53,15 @@ pub struct Job {
     least_log_scale: f32,
 }
 
-// SAFETY: plain data, laid out as the kernel's `Job`.
-unsafe impl cudarc::driver::DeviceRepr for Job {}
-
-/// Runs the kernel with one block for each of so many images.
-pub type Launch = Box<dyn Fn(&Job, u32) -> Result<()> + Send>;
-
-pub fn on_gpu(device: Device) -> Result<Launch> {
+pub fn on_gpu(device: Device) -> Result<Arc<dyn Program>> {
     let Device::Cuda(index) = device else {
         return Err(invalid!("backend=\"kernel\" needs a model on a GPU: load it with device=\"cuda\""));
     };
-    static COMPILED: Mutex<BTreeMap<usize, Arc<Function>>> = Mutex::new(BTreeMap::new());
-    let function = match COMPILED.lock().unwrap_or_else(PoisonError::into_inner).entry(index) {
-        Entry::Occupied(known) => known.get().clone(),
-        Entry::Vacant(place) => place.insert(Arc::new(Function::new(SOURCE, "sample", index)?)).clone(),
-    };
-    // SAFETY: only `Persistent::sample` makes a `Job`, from tensors that outlive the launch.
-    Ok(Box::new(move |job, images| unsafe { function.run(job, images, THREADS) }))
+    cuda::on_gpu(SOURCE, index)
 }
 
 pub struct Persistent {
-    launch: Launch,
+    program: Arc<dyn Program>,
     /// The first five fields of `Job`.
     tables: [Tensor; 5],
     state_size: usize,
@@ -93,7 +76,7 @@ fn place(buffer: Buffer, tap: Tap, first: usize, length: usize) -> [i32; 7] {
 }
 
 impl Persistent {
-    pub fn new(plan: &Plan, launch: Launch) -> Result<Self> {
+    pub fn new(plan: &Plan, program: Arc<dyn Program>) -> Result<Self> {
         let centre = |id: usize, first, length| place(plan.buffers[id], Tap::CENTRE, first, length);
         let (mut ops, mut places) = (Vec::new(), vec![centre(PIXELS, 0, 0), centre(plan.outputs, 0, 0)]);
         let (mut weights, mut stored, mut bias) = (Vec::new(), 0, 0);
@@ -104,10 +87,8 @@ impl Persistent {
             let runs = places.len() - target - 1;
             places.extend(op.addends.iter().map(|&(id, first)| centre(id, first, 0)));
             let norm = if op.norm.is_some() { (stored + op.weight.numel()) as i32 } else { -1 };
-            let activation = [Activation::Identity, Activation::Relu, Activation::Gate]
-                .iter()
-                .position(|&known| known == op.activation)
-                .expect("the activation of a PixelCNN");
+            let activation =
+                ACTIVATIONS.iter().position(|&known| known == op.activation).expect("the activation of a PixelCNN");
             ops.extend([target, runs, op.addends.len(), stored, bias].map(|index| index as i32));
             ops.extend([norm, activation as i32]);
             for part in [&op.weight].into_iter().chain(op.norm.iter().flatten()) {
@@ -134,7 +115,7 @@ impl Persistent {
             table(&(0..plan.steps()).flat_map(step).collect::<Vec<_>>()),
             Tensor::cat(&weights, 0),
         ];
-        Ok(Self { launch, tables, state_size })
+        Ok(Self { program, tables, state_size })
     }
 
     pub(super) fn sample(&self, plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
@@ -177,7 +158,9 @@ impl Persistent {
         };
         for steps in plan.stretches(WORK_BETWEEN_REPORTS) {
             (job.first_step, job.last_step) = (steps.start as i32, steps.end as i32);
-            (self.launch)(&job, count as u32)?;
+            // SAFETY: the job's tensors outlive the launch, which the next line waits for.
+            unsafe { self.program.launch((&raw const job).cast(), count as u32, THREADS) }?;
+            values.int64_value(&[0, 0, 0, 0]);
             progress(steps.end as f64 / plan.steps() as f64)?;
         }
         Ok(values)

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <vector>
 
 namespace {
@@ -22,16 +21,29 @@ int finished;
 #define __launch_bounds__(threads)
 #define __syncthreads() swapcontext(&contexts[threadIdx.x], &scheduler)
 
+// Right only where every thread of the block calls it.
+static float __shfl_xor_sync(unsigned, float value, int apart) {
+  static float values[1024];
+  values[threadIdx.x] = value;
+  __syncthreads();
+  value = values[threadIdx.x ^ apart];
+  __syncthreads();
+  return value;
+}
+
+static float __uint_as_float(unsigned bits) { return *(float*)&bits; }
+static unsigned __float_as_uint(float value) { return *(unsigned*)&value; }
+
 #include "kernel.cu"
 
 static const Job* current;
 
 static void thread_main() {
-  sample(*current);
+  entry(*current);
   ++finished;
 }
 
-// A missing barrier shows in one order of the threads or in the other. Returns false if they part at a barrier.
+// Returns false if the threads part at a barrier.
 extern "C" bool launch(const Job* job, int blocks, int threads, bool backwards) {
   constexpr size_t STACK = 1 << 15;
   std::vector<char> stacks(threads * STACK);
