@@ -86,18 +86,20 @@ def storing(settings: Settings) -> Table:
     model = pixelrs.load(pixelrs.loading.BUNDLED, device="cpu")
     build = partial(Generator, model.config, model.config["text"]["encoder"]["size"])
     rival, drawn = build(), model.sample("a red flower", n=64, seed=0)
+    contents = model.config, model.history, {name: torch.from_numpy(each) for name, each in model._arrays().items()}
     extractor = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten())
     with _scratch():
+        torch.save(rival.state_dict(), "rival")
         torch.save(_official_state(settings), "official")
         pairs: dict[str, tuple[Work, Work | None]] = {
-            "`save`": (partial(model.save, "model"), partial(_save_durably, rival.state_dict(), "rival")),
+            "`save`": (partial(model.save, "model"), partial(_save_durably, contents, "whole")),
             "`load`": (partial(pixelrs.load, "model"), lambda: build().load_state_dict(torch.load("rival"))),
             "`load_official`": (partial(pixelrs.load_official, "official"), None),
             "`evaluate`, 64 images, pooled pixels as features": (
                 partial(model.evaluate, "shapes", extractor=extractor, n=64, progress=False),
                 None,
             ),
-            "pickling": (partial(pickle.dumps, model), partial(pickle.dumps, rival.state_dict())),
+            "pickling": (partial(pickle.dumps, model), partial(pickle.dumps, contents)),
             "`Images.save`, 64 images": (partial(drawn.save, "grid.png"), None),
             "`Images.to_pil`, 64 images": (drawn.to_pil, None),
         }
@@ -105,9 +107,7 @@ def storing(settings: Settings) -> Table:
             comparison(name, settings.race({"pixelrs": ours} | ({"PyTorch": theirs} if theirs else {}), rounds=3))
             for name, (ours, theirs) in pairs.items()
         ]
-    method = (
-        "The bundled model; the official one is paper-size. PyTorch has the generator alone. Both wait for the disk."
-    )
+    method = "The bundled model. PyTorch saves the same contents, and loads the generator alone."
     return Table("Saving and loading", method, rows)
 
 

@@ -55,7 +55,8 @@ def decode(content: bytes, form: Form, box: Box | None) -> Array:
 def to_pixels(image: Image.Image, form: Form, box: Box | None = None) -> Array:
     """`[H,W,C]` uint8."""
     channels = form.channels or (1 if is_grey(image) else 3)
-    image = _opaque(_eight_bit(image)).convert("L" if channels == 1 else "RGB")
+    image, mode = _opaque(_eight_bit(image)), "L" if channels == 1 else "RGB"
+    image = image if image.mode == mode else image.convert(mode)
     if box:
         image = _around(image, box)
     if form.size:

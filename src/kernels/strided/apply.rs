@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Packed, Regions, equal_lines};
+use super::{Packed, Regions, largest_divisor};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine};
@@ -13,8 +13,15 @@ use crate::kernels::part;
 
 /// Sites in one product.
 const BAND: usize = 48;
-/// Sites in one job, whose inputs stay in cache.
+/// About the most sites in one job, so that its inputs stay in cache.
 const JOB: usize = 768;
+
+/// An equal part of an image, or whole images, such that the threads get about as many jobs each.
+fn lines_a_job(images: usize, [height, width]: [usize; 2]) -> usize {
+    let jobs = (images * height * width).div_ceil(JOB).next_multiple_of(threads::count());
+    let lines = (images * height).div_ceil(jobs);
+    if lines >= height { lines.next_multiple_of(height) } else { largest_divisor(height, lines) }
+}
 
 pub struct Apply<'a> {
     pub packed: &'a Packed,
@@ -42,7 +49,7 @@ impl Kernel for Apply<'_> {
 
         // A job is some lines of sites, counted through the batch, and one row of output phases. All jobs have one
         // shape, so one gather serves them. Input rows are counted through the batch with their borders.
-        let lines = equal_lines(JOB.min((count * sites[0] * spacing).div_ceil(threads::count()) * sites[1]), sites);
+        let lines = lines_a_job(count * spacing, sites);
         let top_of = |line: usize| line / sites[0] * (height + 2 * border) + line % sites[0] * step;
         let mut gather = Gather::new(lines * sites[1], 1);
         for run in 0..span {

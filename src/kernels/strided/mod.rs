@@ -31,12 +31,6 @@ pub fn stride_of(kernel: usize) -> usize {
     if kernel == 4 { 2 } else { 1 }
 }
 
-/// As many lines of `width` pixels as hold about `pixels`: an equal part of an image, or whole images.
-fn equal_lines(pixels: usize, [height, width]: [usize; 2]) -> usize {
-    let most = (pixels / width).max(1);
-    if most >= height { most / height * height } else { largest_divisor(height, most) }
-}
-
 fn largest_divisor(of: usize, most: usize) -> usize {
     (1..=most.min(of)).rfind(|divisor| of.is_multiple_of(*divisor)).unwrap_or(1)
 }
