@@ -33,3 +33,15 @@ pub fn values_mut<T: Element>(tensor: &mut Tensor) -> &mut [T] {
     // SAFETY: as in `values`; callers pass tensors that they have just made.
     unsafe { std::slice::from_raw_parts_mut(start, count) }
 }
+
+/// Starts bringing `values` into the cache, so that a product can run while they come.
+#[inline(always)]
+pub fn prefetch<T>(values: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(64 / size_of::<T>()) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a hint, on an address inside the slice.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+    }
+    let _ = values;
+}

@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use crate::backend::memory::{Element, prefetch};
 use crate::backend::pool::Scratch;
 use crate::backend::simd::Machine;
 use crate::backend::threads;
@@ -174,11 +175,21 @@ pub struct Sums<'a> {
     pub stride: usize,
     /// One row that every sum starts from. Without it, the product is added to `values`.
     pub start: Option<&'a [f32]>,
+    /// Memory that the caller needs next. It is fetched bit by bit while the product runs.
+    pub ahead: &'a [u8],
 }
 
 impl<'a> Sums<'a> {
     pub fn added_to(values: &'a mut [f32], stride: usize) -> Self {
-        Self { values, stride, start: None }
+        Self::from(None, values, stride)
+    }
+
+    pub fn from(start: Option<&'a [f32]>, values: &'a mut [f32], stride: usize) -> Self {
+        Self { values, stride, start, ahead: &[] }
+    }
+
+    pub fn fetching<T: Element>(self, ahead: &'a [T]) -> Self {
+        Self { ahead: bytemuck::cast_slice(ahead), ..self }
     }
 }
 
@@ -189,18 +200,21 @@ pub fn multiply<M: Machine>(
     gather: &Gather,
     rows: Range<usize>,
     right: &Panels,
-    Sums { values: sums, stride, start }: Sums,
+    Sums { values: sums, stride, start, ahead }: Sums,
 ) {
     assert!(
         gather.extent <= words.len() && rows.end <= gather.rows && start.is_none_or(|row| row.len() >= right.stride)
     );
     assert!(stride >= right.stride && sums.len() + stride >= rows.len() * stride + right.stride);
     assert!(gather.lengths.iter().sum::<usize>() == right.depth && right.stride.is_multiple_of(M::LANES));
+    let tiles = rows.len().div_ceil(6) * panels::<M>(right.stride).count();
+    let mut ahead = ahead.chunks(ahead.len().div_ceil(tiles.max(1)).next_multiple_of(64).max(64));
     let roomy = panel_vectors::<M>() == 4;
     for panel in panels::<M>(right.stride) {
         let vectors = panel.len() / M::LANES;
         let mut row = rows.start;
         while row < rows.end {
+            prefetch(ahead.next().unwrap_or_default());
             let tile = Tile {
                 words,
                 gather,

@@ -97,7 +97,7 @@ impl Kernel for Apply<'_> {
                     }
                 }
                 for (phase_x, weights) in part(phases, phase_y, spacing).iter().enumerate() {
-                    let sums = Sums { values: &mut sums[phase_x * stride..], stride: spacing * stride, start };
+                    let sums = Sums::from(start, &mut sums[phase_x * stride..], spacing * stride);
                     multiply(machine, &bordered[phase_x * pixel_words..], &gather, band.clone(), weights, sums);
                 }
                 machine.vectorize(

@@ -165,7 +165,7 @@ impl Kernel for WeightGradient<'_> {
                     .for_each(|start| gather.push(width, offsets.iter().map(|offset| start + offset)));
                 let mut zeros = Some(&zeros[..]);
                 for (start, panels) in &chunks {
-                    let sums = Sums { values: sums, stride, start: zeros.take() };
+                    let sums = Sums::from(zeros.take(), sums, stride);
                     multiply(machine, &paired[*start..], gather, 0..offsets.len(), panels, sums);
                 }
             },

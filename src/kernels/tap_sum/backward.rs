@@ -116,12 +116,19 @@ impl Kernel for Backward<'_> {
             for (weight, &(input, _, channels)) in worker.weights.iter_mut().zip(&inputs) {
                 weight.set_image(machine, part(input, image, pixels * channels));
             }
+            // What the next image starts with was written long ago, and has left the cache.
+            let cold = [from_features].into_iter().chain(inputs.iter().map(|input| input.0)).chain(saved);
+            let mut next = cold
+                .filter(|all| image + 1 < count && !all.is_empty())
+                .map(|all| part(all, image + 1, all.len() / count));
             let rows = band_rows::<M>(shape.width);
             for (band, of_band) in
                 of_sum.chunks(rows * shape.width * columns).enumerate().filter(|_| !inputs.is_empty())
             {
                 worker.packed.fill_pairs(machine, &row_pairs::<M>(of_band, shape.width * columns), columns);
-                worker.weights.iter_mut().for_each(|weight| weight.add_band(machine, band * rows, &worker.packed));
+                worker.weights.iter_mut().for_each(|weight| {
+                    weight.add_band(machine, band * rows, &worker.packed, next.next().unwrap_or_default())
+                });
             }
         });
         drop(by_input);
@@ -170,7 +177,7 @@ fn convolve<M: Machine>(
     let (zeros, sums) = sums.split_at_mut(stride);
     zeros.fill(0.0);
     for (band, out) in bands(pixels).zip(out.chunks_mut(BAND * channels)) {
-        convolution.multiply(machine, bordered, band, Sums { values: sums, stride, start: Some(zeros) });
+        convolution.multiply(machine, bordered, band, Sums::from(Some(zeros), sums, stride).fetching(out));
         machine.vectorize(
             #[inline(always)]
             || Activation::Identity.forward_rows(machine, sums, channels, out, &mut []),

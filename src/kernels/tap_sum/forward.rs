@@ -70,10 +70,12 @@ impl Kernel for Forward<'_> {
                         let mut start = Some(&start[..]);
                         for addend in &addends {
                             let rows = &addend[(image * pixels + band.start) * columns..][..band.len() * columns];
-                            add_to_rows(machine, rows, columns, Sums { values: sums, stride, start: start.take() });
+                            add_to_rows(machine, rows, columns, Sums::from(start.take(), sums, stride));
                         }
-                        for ((convolution, _), input) in terms.iter().zip(&inputs) {
-                            let sums = Sums { values: sums, stride, start: start.take() };
+                        let written =
+                            [&output[band.start * width..band.end * width], &saved[band.start * kept..band.end * kept]];
+                        for (k, ((convolution, _), input)) in terms.iter().zip(&inputs).enumerate() {
+                            let sums = Sums::from(start.take(), sums, stride).fetching(written[k % 2]);
                             convolution.multiply(machine, input, band.clone(), sums);
                         }
                         if let Some(activation) = activation {

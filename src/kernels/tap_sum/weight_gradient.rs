@@ -75,10 +75,17 @@ impl WeightGradient {
     }
 
     /// Adds the share of the band of `band_rows` rows that starts at row `top`, given its upstream gradient.
-    pub fn add_band<M: Machine>(&mut self, machine: M, top: usize, upstream: &Panels) {
+    pub fn add_band<M: Machine>(&mut self, machine: M, top: usize, upstream: &Panels, ahead: &[M::Element]) {
         let Shape { height, width, .. } = self.shape;
         let gather = &self.gathers[usize::from(top + band_rows::<M>(width).min(height) > height)];
         let (rows, words) = (0..self.sums.len() / upstream.stride, &self.words[top * self.row_words..]);
-        multiply(machine, words, gather, rows, upstream, Sums::added_to(&mut self.sums, upstream.stride));
+        multiply(
+            machine,
+            words,
+            gather,
+            rows,
+            upstream,
+            Sums::added_to(&mut self.sums, upstream.stride).fetching(ahead),
+        );
     }
 }
