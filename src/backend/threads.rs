@@ -55,3 +55,19 @@ pub fn fold<T: Send, S: Send>(
         state
     })
 }
+
+/// Runs `work` on this thread alone, for work so small that waking the others costs more than it saves. libtorch
+/// shares nothing out from inside a parallel loop, and gives such a loop's first item to the caller.
+pub fn alone<R>(work: impl FnOnce() -> R) -> R {
+    struct Unshared<T>(T);
+    // SAFETY: the assertion below keeps it on the thread that made it.
+    unsafe impl<T> Send for Unshared<T> {}
+
+    let caller = std::thread::current().id();
+    let results = map([Some(Unshared(work)), None], |work| {
+        let work = work?;
+        assert_eq!(std::thread::current().id(), caller);
+        Some(Unshared((work.0)()))
+    });
+    results.into_iter().flatten().next().expect("the first item's result").0
+}

@@ -10,6 +10,7 @@ mod vocabulary;
 use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 
+use crate::backend::threads;
 use crate::error::{Result, ensure_within};
 use crate::kernels::Tap;
 use crate::model::Network;
@@ -187,7 +188,10 @@ impl TextEncoder {
         for (done, indices) in order.chunks(chunk).enumerate() {
             let batch: Vec<&[i64]> = indices.iter().map(|&index| &encoded[index][..]).collect();
             let places = Tensor::from_slice(&indices.iter().map(|&index| index as i64).collect::<Vec<_>>());
-            let vectors = self.forward(&self.padded(&batch).to_device(device), precision);
+            let tokens = self.padded(&batch).to_device(device);
+            let work = || self.forward(&tokens, precision);
+            let is_tiny = device == Device::Cpu && tokens.numel() as i64 * self.config.widths[3] <= 1 << 14;
+            let vectors = if is_tiny { threads::alone(work) } else { work() };
             let _ = embeddings.index_copy_(0, &places.to_device(device), &nn::unit(&vectors));
             progress((done * chunk + indices.len()) as f64 / captions.len() as f64)?;
         }
