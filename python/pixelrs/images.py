@@ -73,7 +73,7 @@ class Images:
         if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
             raise ValueError(f"cannot tell the picture format of {str(path)!r}: end it in .png or .jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
-        picture.save(path, compress_level=3)  # of a PNG: within a few percent of the default's size, in half the time
+        picture.save(path, compress_level=3)  # of a PNG: about a tenth larger than the default, in under half the time
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()

@@ -95,11 +95,6 @@ impl<S: Simd> Lanes<S> {
         let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded.1), simd.splat_u32s(23));
         series * Self(simd, simd.transmute_f32s_u32s(power))
     }
-
-    #[inline(always)]
-    pub fn sigmoid(self) -> Self {
-        self.splat(1.0) / ((self * -1.0).exp() + 1.0)
-    }
 }
 
 /// Loads take the first lanes of a slice and fill the rest with zeros; stores write as many lanes as fit.

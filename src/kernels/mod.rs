@@ -44,6 +44,10 @@ impl Reach {
     }
 }
 
+pub fn largest_divisor(of: usize, most: usize) -> usize {
+    (1..=most.min(of)).rfind(|divisor| of.is_multiple_of(*divisor)).unwrap_or(1)
+}
+
 fn last(tensor: &Tensor) -> usize {
     tensor.size()[tensor.dim() - 1] as usize
 }

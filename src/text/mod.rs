@@ -12,7 +12,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::backend::threads;
 use crate::error::{Result, ensure_within};
-use crate::kernels::Tap;
+use crate::kernels::{Tap, largest_divisor};
 use crate::model::Network;
 use crate::nn::dense::Linear;
 use crate::nn::params::{Init, Role, Scope};
@@ -137,7 +137,7 @@ impl TextEncoder {
         let ((count, longest), stages) = (tokens.size2().expect("rows of tokens"), self.config.arch.stages());
         // Features past a caption's end are zeroed after every layer, as if the caption stood alone.
         // Captions are the rows of images, whose taps never leave their row. The kernels prefer few, larger images.
-        let rows = (1..=8).rfind(|rows| count % rows == 0 && 2 * rows <= count).unwrap_or(1);
+        let rows = largest_divisor(count as usize, 8.min(count as usize / 2)) as i64;
         let mut inside = tokens.ne(0).to_kind(precision).view([-1, rows, longest, 1]);
         let mut x =
             nn::look_up(&self.tokens, &tokens.view(-1)).view([count / rows, rows, longest, -1]).to_kind(precision)

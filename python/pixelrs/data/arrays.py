@@ -13,7 +13,6 @@ from .pixels import fit, to_pixels
 from .record import Array
 from .spool import joined
 
-_ROWS = 16  # images converted at once
 _CHANNEL_FIRST_WIDTH = 8  # from here up, the last axis of [N,1|3,H,W] is a width and not a channel count
 
 
@@ -138,10 +137,7 @@ def _resized(array: Array, size: tuple[int, int]) -> Array:
 
 def _with_channels(array: Array, channels: int) -> Array:
     if array.shape[3] == 1:
-        parts = (
-            array[start : start + _ROWS].repeat(channels, axis=3).tobytes() for start in range(0, len(array), _ROWS)
-        )
-        return joined(parts).view(array.dtype).reshape(*array.shape[:3], channels)
+        return stack(image.repeat(channels, axis=2) for image in array)
     if array.shape[3] != 3 or array.dtype != np.uint8:
         raise ValueError(
             f"only 8-bit grey and RGB arrays convert to channels={channels}, and this one is {array.dtype} with "

@@ -2,14 +2,14 @@
 
 use tch::Tensor;
 
-use super::{Packed, Regions, largest_divisor};
+use super::{Packed, Regions};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
 use crate::kernels::activation::Activation;
 use crate::kernels::matmul::{Gather, Sums, multiply, spread};
-use crate::kernels::part;
+use crate::kernels::{largest_divisor, part};
 
 /// Sites in one product.
 const BAND: usize = 48;

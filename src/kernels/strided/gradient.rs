@@ -2,14 +2,14 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::{Regions, largest_divisor, stride_of};
+use super::{Regions, stride_of};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
 use crate::backend::simd::{Kernel, Machine};
 use crate::backend::threads;
 use crate::kernels::activation::{Activation, add_rows};
 use crate::kernels::matmul::{Gather, Panels, Sums, interleave, multiply};
-use crate::kernels::{last, part, part_mut, split};
+use crate::kernels::{largest_divisor, last, part, part_mut, split};
 
 pub struct ThroughActivation<'a> {
     pub upstream: &'a Tensor,

@@ -31,10 +31,6 @@ pub fn stride_of(kernel: usize) -> usize {
     if kernel == 4 { 2 } else { 1 }
 }
 
-fn largest_divisor(of: usize, most: usize) -> usize {
-    (1..=most.min(of)).rfind(|divisor| of.is_multiple_of(*divisor)).unwrap_or(1)
-}
-
 /// Which row of a `[1 or N, regions, regions, columns]` bias applies to a pixel. With 3 regions, the first and last
 /// rows and columns of the image have biases of their own.
 #[derive(Clone, Copy)]
