@@ -1,4 +1,4 @@
-"""Progress bars over a share of the work."""
+"""Progress bars over a share of the work, and lines of text beside them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,13 +6,28 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-_FORMAT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+from ._stderr import STDERR
 
 
-def bar(description: str, *, enabled: bool = True, done: float = 0.0, delay: float = 0.0) -> "tqdm[Any]":
+def say(line: str) -> None:
+    tqdm.write(line, file=STDERR)
+
+
+def bar(
+    description: str, *, enabled: bool = True, done: float = 0.0, delay: float = 0.0, may_slow_down: bool = False
+) -> "tqdm[Any]":
     """Counts from `done` to 1. With a `delay`, it appears only for slow work and then clears itself."""
+    remaining = "at least {remaining}" if may_slow_down else "{remaining}"
     return tqdm(
-        desc=description, total=1.0, initial=done, bar_format=_FORMAT, disable=not enabled, delay=delay, leave=not delay
+        desc=description,
+        total=1.0,
+        initial=done,
+        bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}<" + remaining + "{postfix}",
+        disable=not enabled,
+        delay=delay,
+        leave=not delay,
+        file=STDERR,
+        dynamic_ncols=True,  # tqdm measures the terminal by itself only for sys.stderr
     )
 
 
