@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 from tqdm.auto import tqdm
 
+from .._stderr import STDERR
 from .annotations import as_captions, as_labels
 from .arrays import conform_one, stack, to_numpy
 from .form import Form
@@ -52,7 +53,7 @@ def _items(dataset: Any, progress: bool) -> Iterator[Any]:
         items = (dataset[index] for index in range(count))
     else:
         raise TypeError(f"{type(dataset).__name__} needs a __len__ or an __iter__ to be read as a dataset")
-    yield from tqdm(items, "Reading images", count, leave=False, disable=not progress, delay=1)
+    yield from tqdm(items, "Reading images", count, leave=False, disable=not progress, delay=1, file=STDERR)
 
 
 def _fields(item: Any) -> tuple[Any, Any, Any]:

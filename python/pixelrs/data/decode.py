@@ -14,6 +14,7 @@ import torch
 from torch.distributed import is_torchelastic_launched
 from tqdm.auto import tqdm
 
+from .._stderr import STDERR
 from .cache import Entry
 from .form import Form, check_sides, mixed_sizes
 from .pixels import Box, decode, is_grey, open_picture
@@ -81,7 +82,7 @@ def _decoded(
     threads = min(_MAX_THREADS, os.cpu_count() or 1 if is_torchelastic_launched() else torch.get_num_threads())
     with ThreadPoolExecutor(threads) as pool:
         futures = _ahead(pool, read, names, 4 * threads)
-        bar = tqdm(futures, "Reading images", len(names), leave=False, disable=not progress, delay=1)
+        bar = tqdm(futures, "Reading images", len(names), leave=False, disable=not progress, delay=1, file=STDERR)
         for future, name in zip(bar, names, strict=True):
             if error := future.exception():  # Pillow's decoders raise many types
                 problems.add("Broken images", f"{name}: {str(error) or type(error).__name__}")
