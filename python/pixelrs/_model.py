@@ -36,12 +36,23 @@ def arrays_of(checkpoint: native.Checkpoint) -> dict[str, Array]:
     return {name: np.asarray(tensor) for name, tensor in checkpoint.arrays().items()}
 
 
+def validation_metrics(row: Metrics) -> Metrics:
+    return {name: value for name, value in row.items() if name.startswith("validation_")}
+
+
+def summary(row: Metrics) -> str:
+    """The step and the validation metrics of a row of history."""
+    scores = [f"{name}={value:.4g}" for name, value in validation_metrics(row).items()]
+    return ", ".join([f"step {row['step']}", *scores])
+
+
 class Model:
     """A trained model. Its weights never change, and several threads may use it.
 
     Attributes:
         config: What the network is, as stored in its file.
-        history: One dictionary of metrics for each time that training logged them.
+        history: One dictionary of metrics for each time that training logged them. If the run went on past this
+            model, the last one also has its `best_step` and scores, such as `best_validation_bits_per_dim`.
     """
 
     KIND: ClassVar[str]
@@ -68,6 +79,14 @@ class Model:
     def device(self) -> str:
         return device_name(self._cuda)
 
+    @property
+    def metrics(self) -> Metrics:
+        """The row of `history` that belongs to these weights: their step and their scores. Empty without a history."""
+        last = self.history[-1] if self.history else {}
+        if "best_step" not in last:
+            return last
+        return next((row for row in self.history if row["step"] == last["best_step"]), last)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file with the weights, configuration, class names, text encoder and history."""
         self._checkpoint.save(Path(path).expanduser(), to_json(self.history))
@@ -83,8 +102,11 @@ class Model:
         return _rebuild(type(self), config, self._arrays(), self.history, device_name(cuda))
 
     def __repr__(self) -> str:
-        shown = ", ".join(f"{key}={self.config[key]!r}" for key in ("arch", "decoder") if key in self.config)
-        return f"{type(self).__name__}({shown}, {self.parameter_count:,} parameters, on {self.device})"
+        facts = [f"{key}={self.config[key]!r}" for key in ("arch", "decoder") if key in self.config]
+        facts.append(f"{self.parameter_count:,} parameters")
+        if "step" in self.metrics:
+            facts.append(summary(self.metrics))
+        return f"{type(self).__name__}({', '.join(facts)}, on {self.device})"
 
 
 M = TypeVar("M", bound=Model)
