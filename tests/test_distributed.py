@@ -14,10 +14,11 @@ CALL = {"size": 8, "channels": 6, "layers": 2, "steps": 12, "batch_size": 5, "pr
 
 SCRIPT = f"""
 import os, signal, sys
-import pixelrs
-from pixelrs._training import folder, loop, team
+import pixelrs, torch
+from pixelrs._training import data_parallel, folder, loop
 
 rank, is_first_try = int(os.environ["RANK"]), os.environ["TORCHELASTIC_RESTART_COUNT"] == "0"
+os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)  # it differs between nodes, and can stay the same on one
 if rank:
     folder.RunFolder.path = lambda self: sys.exit("only the first process may touch the run folder")
 loop._SAVE_SECONDS = 0
@@ -26,16 +27,16 @@ loop._Loop.report = lambda self, model: None
 unbroken = pixelrs.train_pixelcnn("shapes", out="unbroken", **{CALL})
 unbroken.save(f"unbroken-{{rank}}.safetensors")
 
-step, taken = team.SharedTrainer._step, []
+step, taken = data_parallel.SharedTrainer._step, []
 def dying_step(self, spent):
     if rank and is_first_try and spent >= 0.5:
         os.kill(os.getpid(), signal.SIGKILL)
     taken.append(spent)
     step(self, spent)
-team.SharedTrainer._step = dying_step
+data_parallel.SharedTrainer._step = dying_step
 pixelrs.train_pixelcnn("shapes", out="killed", **{CALL})
 open(f"resumed-at-{{rank}}", "w").write(str(taken[0]))
-team.SharedTrainer._step = step
+data_parallel.SharedTrainer._step = step
 
 shapes = pixelrs.read_data("shapes", size=64, split="test")
 gan = pixelrs.train_stackgan(shapes, size=64, steps=3, batch_size=4, device="cpu", out="gan")
@@ -44,6 +45,11 @@ try:
     pixelrs.train_pixelcnn("shapes", out="unbroken", seed=1, **{CALL})
 except ValueError as error:
     open(f"refusal-{{rank}}", "w").write(str(error))
+
+torch.distributed.init_process_group("gloo")
+pixelrs.train_pixelcnn("shapes", out="in-own-group", **{CALL})
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 
@@ -90,6 +96,10 @@ def test_every_process_gets_the_model(job, name):
 def test_the_job_resumes_after_a_worker_is_killed(job):
     assert [float((job / f"resumed-at-{rank}").read_text()) for rank in (0, 1)] == [0.5, 0.5]
     np.testing.assert_array_equal(weights(job / "killed"), weights(job / "unbroken"))
+
+
+def test_the_default_group_is_left_to_the_program(job):
+    np.testing.assert_array_equal(weights(job / "in-own-group"), weights(job / "unbroken"))
 
 
 def test_every_process_gets_the_error(job):

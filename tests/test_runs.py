@@ -3,8 +3,10 @@
 import dataclasses
 import json
 import os
+import re
 import signal
 import types
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import numpy as np
 import pytest
 
 import pixelrs
+from pixelrs import _progress
 from pixelrs._training import loop, reports, validation
 from pixelrs.data import spool
 from test_runs_resume import default_interrupt, watch_steps, weights  # noqa: F401
@@ -97,6 +100,52 @@ def test_validation_picks_the_best_model(tmp_path):
     assert model.bits_per_dim(IMAGES[1:]) == pytest.approx(min(scores))
     latest = pixelrs.load(tmp_path / "latest.safetensors", device="cpu")
     assert latest.bits_per_dim(IMAGES[1:]) == pytest.approx(scores[-1])
+
+
+def test_an_earlier_best_model_shows_its_own_step_and_score(tmp_path, clock, monkeypatch, capsys):
+    replace_in_task(monkeypatch, validate=lambda model: {"bits_per_dim": 1.5 + abs(len(clock.steps) - 6)})
+    model = train(tmp_path / "run", steps=20, progress=True)
+    assert "kept the best model of 20 steps: step 6, validation_bits_per_dim=1.5" in capsys.readouterr().err
+    last = model.history[-1]
+    assert (last["step"], last["best_step"], last["best_validation_bits_per_dim"]) == (20, 6, 1.5)
+    assert json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1]) == last
+    model.save(tmp_path / "saved.safetensors")
+    for each in (model, pixelrs.load(tmp_path / "run"), pixelrs.load(tmp_path / "saved.safetensors")):
+        assert (each.metrics["step"], each.metrics["validation_bits_per_dim"]) == (6, 1.5)
+        assert "step 6, validation_bits_per_dim=1.5" in repr(each)
+    assert pixelrs.load(tmp_path / "run/latest.safetensors").metrics["step"] == 20
+
+
+@pytest.mark.parametrize("part", ["preview", "fault", "plot_losses", "import_module"])
+def test_a_picture_or_a_log_that_fails_does_not_fail_the_run(tmp_path, clock, monkeypatch, capsys, part):
+    def fail(*_):
+        raise MemoryError("too large")
+
+    expected = weights(train(tmp_path / "whole", steps=2))
+    if hasattr(reports, part):
+        monkeypatch.setattr(reports, "find_spec", lambda name: part == "import_module" or None)
+        monkeypatch.setattr(reports, part, fail)
+    else:
+        replace_in_task(monkeypatch, **{part: fail})
+    with pytest.warns(RuntimeWarning, match="training goes on without .* MemoryError: too large"):
+        assert weights(train(tmp_path / "warned", steps=2)) == expected
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        assert weights(train(tmp_path / "strict", steps=2)) == expected
+    assert "too large" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("budget", [{"minutes": 50 / 60}, {"steps": 50}])
+def test_the_time_left_is_that_of_all_phases(tmp_path, clock, monkeypatch, budget):
+    lines = []
+
+    def advance(bar, share):
+        lines.append(bar.format_meter(**bar.format_dict | {"n": share, "initial": 0, "elapsed": clock.now}))
+
+    monkeypatch.setattr(_progress, "advance", advance)
+    train(tmp_path, pixelrs.Data(IMAGES, captions=[["a"], ["b"]] * 10), progress=True, **budget)
+    assert lines[0].startswith("text encoder")
+    assert re.search("<00:4[89]" if "minutes" in budget else "<at least 00:4[89]", lines[0])
+    assert re.search(r"pixelcnn: 100%.*00:5[01]<00:00", lines[-1])
 
 
 @pytest.mark.usefixtures("default_interrupt")

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import multiprocessing
 import os
 import resource
 import shutil
@@ -16,6 +15,7 @@ from PIL import Image
 
 import pixelrs
 from pixelrs._training import loop, reports
+from processes import exit_codes
 
 TINY = {"channels": 12, "layers": 2, "dropout": 0.1, "flip": True}
 # The trainer, its data's side and options, its budget in steps, and the folders of its earlier phases.
@@ -150,17 +150,25 @@ def train_until_killed(name, folder, fatal_step, threads):
 
 
 def test_a_killed_run_resumes(name, unbroken, tmp_path, monkeypatch):
-    context = multiprocessing.get_context("forkserver")  # imports torch once for all trainers
-    context.set_forkserver_preload(["pixelrs", "pytest"])
-    victim = context.Process(
-        target=train_until_killed, args=(name, tmp_path, total_steps(unbroken) - 1, torch.get_num_threads())
-    )
-    victim.start()
-    victim.join()
-    assert victim.exitcode == -signal.SIGKILL
+    call = (train_until_killed, name, tmp_path, total_steps(unbroken) - 1, torch.get_num_threads())
+    assert exit_codes(call) == [-signal.SIGKILL]
     taken = watch_steps(monkeypatch)
     assert_same_run(train(name, tmp_path), tmp_path, unbroken)
     assert len(taken) == 2
+
+
+def train_until_terminated(name, folder, last_step, threads):
+    torch.set_num_threads(threads)
+    watch_steps(pytest.MonkeyPatch(), lambda count: count == last_step and signal.raise_signal(signal.SIGTERM))
+    train(name, folder)
+
+
+def test_sigterm_saves_the_step_and_then_ends_the_process(name, unbroken, tmp_path, monkeypatch):
+    call = (train_until_terminated, name, tmp_path, total_steps(unbroken) - 1, torch.get_num_threads())
+    assert exit_codes(call) == [-signal.SIGTERM]
+    taken = watch_steps(monkeypatch)
+    assert_same_run(train(name, tmp_path), tmp_path, unbroken)
+    assert len(taken) == 1
 
 
 def test_a_run_resumes_after_a_full_disk(name, unbroken, tmp_path, monkeypatch):

@@ -1,37 +1,39 @@
-"""The one training loop. Rust takes each step; this decides when to log, review, save and stop."""
+"""The one training loop. Rust takes each step; this decides when to log, validate, save and stop."""
 
 import json
 import math
-import signal
-import sys
-import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Generic, TypeVar, cast
+from typing import Generic, Self, TypeVar, cast
 
 from .. import _graphs, _progress
 from .._arguments import to_json
 from .._extension import native
-from .._model import MODEL_FILE, Metrics, Model, read_checkpoint
+from .._model import MODEL_FILE, Metrics, Model, read_checkpoint, summary
 from ..images import Images
 from . import reports
+from .data_parallel import SharedTrainer
 from .folder import write_text
 from .run import Run
-from .team import SharedTrainer
+from .signals import StopSignals, Terminated
 
 M = TypeVar("M", bound=Model)
 
-STATE_FILE, LATEST_FILE, FINISHED_FILE = "state.safetensors", "latest.safetensors", "finished.json"
-_LOGS, _REVIEWS = 100, 10  # in one budget
-_MOST_LOGS, _MOST_PREVIEWS = 1000, 20  # which keep the folder of a long run small
+STATE_FILE = "state.safetensors"
+LATEST_FILE = "latest.safetensors"
+FINISHED_FILE = "finished.json"
+_LOGS = 100  # in one budget
+_VALIDATIONS = 10  # in one budget
+_MOST_LOGS = 1000  # this and the next keep the folder of a long run small
+_MOST_PREVIEWS = 20
 _SAVE_SECONDS = 60.0
-_TRAINING_PER_REVIEW = 4.0  # the least ratio of their times, in a budget of minutes
+_TRAINING_PER_VALIDATION = 4.0  # the least ratio of their times, in a budget of minutes
 _TRAINING_PER_PREVIEW = 30.0
-_STEPS_BEFORE_FAULTS, _STEPS_TO_GET_HEALTHY = 50, 500
+_STEPS_BEFORE_FAULTS = 50
+_STEPS_TO_GET_HEALTHY = 500
 
 
 @dataclass(frozen=True)
@@ -52,95 +54,141 @@ class _Record:
     step: int = 0
     seconds: float = 0.0
     logged_at: float = 0.0  # a share of the budget
-    is_review_due: bool = False
+    is_validation_due: bool = False
     best: float | None = None
     was_healthy: bool = False
     history: list[Metrics] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        stored = asdict(self)
+        stored["is_review_due"] = stored.pop("is_validation_due")  # its name in format version 1
+        return to_json(stored)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        stored = json.loads(text)
+        stored["is_validation_due"] = stored.pop("is_review_due")
+        return cls(**stored)
 
 
 def fit(task: Task[M], run: Run, folder: Callable[[], Path]) -> M:
     """Trains until the budget is spent, and returns the best model. `folder` claims the run's; a saved state in it
     is resumed."""
-    if run.shard["count"] == 1:
-        task.trainer.record_with(_graphs.recorder_for(run.cuda))
-        return _fit_in(folder(), task, run, run.cuda)
-    shared = SharedTrainer(task.trainer, run.cuda)
-    model = shared.lead(lambda: _fit_in(folder(), replace(task, trainer=cast(native.Trainer, shared)), run, None))
-    return model._rebuilt(model.config, run.cuda)
+    with StopSignals() as signals:
+        if run.group is None:
+            task.trainer.record_with(_graphs.recorder_for(run.cuda))
+            model = _fit_in(folder(), task, run, signals, run.cuda)
+        else:
+            with run.group.summing_gradients(run.cuda) as all_reduce:
+                shared = SharedTrainer(task.trainer, run.group, all_reduce, signals)
+                shared_task = replace(task, trainer=cast(native.Trainer, shared))
+                on_cpu = shared.run_on_rank_0(lambda: _fit_in(folder(), shared_task, run, signals, None))
+            model = on_cpu._rebuilt(on_cpu.config, run.cuda)
+    run.finished_shares.append(run.call_share)
+    return model
 
 
-def _fit_in(folder: Path, task: Task[M], run: Run, cuda: int | None) -> M:
+def _fit_in(folder: Path, task: Task[M], run: Run, signals: StopSignals, cuda: int | None) -> M:
     if not (folder / FINISHED_FILE).exists():
         folder.mkdir(exist_ok=True)
-        _Loop(task, run, folder).train()
+        _Loop(task, run, folder).train(signals)
     model = task.kind(read_checkpoint(folder)[0], cuda)
-    model.history = json.loads((folder / FINISHED_FILE).read_text("utf-8"))["history"]
+    history = json.loads((folder / FINISHED_FILE).read_text("utf-8"))["history"]
+    reports.name_best(history, model.metrics)  # an earlier release's folder lacks it
+    model.history = history
+    if run.progress and "best_step" in history[-1]:
+        _progress.say(f"kept the best model of {history[-1]['step']} steps: {summary(model.metrics)}")
     return model
 
 
 class _Loop(Generic[M]):
-    """Only reviews choose the model. They fall at fixed shares of the budget, so a resumed run chooses the same."""
+    """Only validations choose the model. They fall at fixed shares of the budget, so a resumed run chooses the same."""
+
+    signals: StopSignals
 
     def __init__(self, task: Task[M], run: Run, folder: Path) -> None:
-        self.task, self.run, self.folder, self.record = task, run, folder, _Record()
-        pace = json.loads(task.trainer.pace())
-        self.batch_size: int = pace["batch_size"]
-        self.epochs_a_step: float = self.batch_size / pace["examples"]
-        ((self.unit, self.amount),) = pace["budget"].items()
+        self.task = task
+        self.run = run
+        self.folder = folder
+        self.record = _Record()
+        plan = json.loads(task.trainer.pace())
+        self.batch_size: int = plan["batch_size"]
+        self.epochs_a_step: float = self.batch_size / plan["examples"]
+        ((self.unit, self.amount),) = plan["budget"].items()
         if self.unit == "epochs":
+            self.unit = "steps"
             # Rounded first, or 1.1 epochs of 100 batches would be 111 steps.
-            self.unit, self.amount = "steps", max(1, math.ceil(round(self.amount / self.epochs_a_step, 6)))
+            self.amount = max(1, math.ceil(round(self.amount / self.epochs_a_step, 6)))
         if (folder / STATE_FILE).exists():
             state = native.Checkpoint.load(folder / STATE_FILE)
             task.trainer.resume(state)
-            self.record = _Record(**json.loads(state.describe()[2]))
-        self.reported = self.no_review_before = self.no_preview_before = time.monotonic()
+            self.record = _Record.from_json(state.describe()[2])
+        self.reported = self.no_validation_before = self.no_preview_before = time.monotonic()
         self.origin = self.reported - self.record.seconds
 
     def spent(self) -> float:
         return float((self.record.step if self.unit == "steps" else self.record.seconds / 60) / self.amount)
 
-    def train(self) -> None:
+    def spent_of_call(self) -> float:
+        return sum(self.run.finished_shares) + self.run.call_share * min(self.spent(), 1.0)
+
+    def train(self, signals: StopSignals) -> None:
+        self.signals = signals
         record = self.record
-        if self.run.progress:
-            print(
-                f"{f'resuming at step {record.step}' if record.step else 'training'} in {self.folder}", file=sys.stderr
-            )
-        bar = _progress.bar(self.task.name, enabled=self.run.progress, done=min(self.spent(), 1.0))
-        with bar, reports.tensorboard(self.folder, record.step) as publish:
-
-            def show(metrics: Metrics | None) -> None:
-                if metrics:
-                    bar.set_postfix(metrics, refresh=False)
-                    publish(record.step, metrics)
-                _progress.advance(bar, self.spent())
-
-            while record.is_review_due or self.spent() < 1:
-                if not record.is_review_due:
+        with self.showing_progress() as show:
+            while record.is_validation_due or self.spent() < 1:
+                if not record.is_validation_due:
                     self.train_until_saved(show)
-                # All that follows can be redone from the saved state, so Ctrl-C need not wait for it.
-                model = self.snapshot()
-                if record.is_review_due:
-                    show(self.review(model))
-                if self.spent() >= 1 or self.is_report_due():
-                    self.report(model)
-        write_text(self.folder / FINISHED_FILE, to_json(asdict(record)))
+                # All that follows can be redone from the saved state, so a signal need not wait for it.
+                with signals.interruptible(f"saved at step {record.step}"):
+                    model = self.snapshot()
+                    if record.is_validation_due:
+                        show(self.validate(model))
+                    if self.spent() >= 1 or self.is_report_due():
+                        self.report(model)
+        self.finish()
+
+    @contextmanager
+    def showing_progress(self) -> Iterator[Callable[[Metrics | None], None]]:
+        """One bar spans the call's phases, so that the time left is the whole call's."""
+        run = self.run
+        record = self.record
+        say = _progress.say if run.progress else lambda line: None
+        say(f"{f'resuming at step {record.step}' if record.step else 'training'} in {self.folder}")
+        is_last_phase = math.isclose(sum(run.finished_shares) + run.call_share, 1)
+        may_slow_down = self.unit != "minutes" and not is_last_phase  # later phases train larger networks
+        bar = _progress.bar(
+            self.task.name, enabled=run.progress, done=self.spent_of_call(), may_slow_down=may_slow_down
+        )
+
+        def show(metrics: Metrics | None) -> None:
+            if metrics:
+                bar.set_postfix(metrics, refresh=False)
+                publish(record.step, metrics)
+            _progress.advance(bar, self.spent_of_call())
+
+        try:
+            with bar, reports.tensorboard(self.folder, record.step) as publish:
+                yield show
+        except Terminated:
+            say(f"terminated at step {record.step}; the same call with the same out resumes")
+            raise
 
     def train_until_saved(self, show: Callable[[Metrics | None], None]) -> None:
-        record, is_save = self.record, False
-        with _deferred_interrupt() as interrupted:
-            while not is_save:
-                before = self.spent()
-                self.step(before)
-                record.step, record.seconds = record.step + 1, time.monotonic() - self.origin
-                spent = self.spent()
-                record.is_review_due = spent >= 1 or (_crosses(before, spent, _REVIEWS) and self.wants_review())
-                is_save = record.is_review_due or interrupted.is_set() or self.is_report_due()
-                is_log = record.is_review_due or _crosses(before, spent, _LOGS)
-                show(self.log() if is_log or (is_save and _crosses(record.logged_at, spent, _MOST_LOGS)) else None)
-            self.save()
-        if interrupted.is_set():
-            raise KeyboardInterrupt(f"saved at step {record.step}")
+        record = self.record
+        is_save = False
+        while not is_save:
+            before = self.spent()
+            self.step(before)
+            record.step += 1
+            record.seconds = time.monotonic() - self.origin
+            spent = self.spent()
+            record.is_validation_due = spent >= 1 or (_crosses(before, spent, _VALIDATIONS) and self.wants_validation())
+            is_signalled = self.signals.is_pending or self.signals.is_pending_elsewhere
+            is_save = record.is_validation_due or is_signalled or self.is_report_due()
+            is_log = record.is_validation_due or _crosses(before, spent, _LOGS)
+            show(self.log() if is_log or (is_save and _crosses(record.logged_at, spent, _MOST_LOGS)) else None)
+        self.save()
 
     def step(self, spent: float) -> None:
         try:
@@ -151,8 +199,8 @@ class _Loop(Generic[M]):
                 f"a batch of {self.batch_size} does not fit in memory: {advice}, with another out"
             ) from error
 
-    def wants_review(self) -> bool:
-        if self.unit == "minutes" and time.monotonic() < self.no_review_before:
+    def wants_validation(self) -> bool:
+        if self.unit == "minutes" and time.monotonic() < self.no_validation_before:
             return False
         return bool(self.task.validate or (self.task.fault and self.record.step >= _STEPS_BEFORE_FAULTS))
 
@@ -160,7 +208,8 @@ class _Loop(Generic[M]):
         return time.monotonic() - self.reported >= _SAVE_SECONDS
 
     def log(self) -> Metrics:
-        record, metrics = self.record, self.task.trainer.take_metrics()
+        record = self.record
+        metrics = self.task.trainer.take_metrics()
         self.require_finite(all(map(math.isfinite, metrics.values())))
         place = {"step": record.step, "epoch": record.step * self.epochs_a_step, "seconds": round(record.seconds, 2)}
         record.history.append(place | metrics)
@@ -185,16 +234,19 @@ class _Loop(Generic[M]):
         """The state goes last: if it is lost, the steps since the last one just run again."""
         record = self.record
         self.require_finite(self.task.trainer.is_finite())
-        latest, history = self.task.trainer.snapshot(), to_json(record.history)
+        latest = self.task.trainer.snapshot()
+        history = to_json(record.history)
         latest.save(self.folder / LATEST_FILE, history)
-        if record.best is None and not record.was_healthy:  # no review has chosen yet
+        if record.best is None and not record.was_healthy:  # no validation has chosen yet
             latest.save(self.folder / MODEL_FILE, history)
         reports.write_metrics(self.folder, record.history)
-        self.task.trainer.save_state(self.folder / STATE_FILE, to_json(asdict(record)))
+        self.task.trainer.save_state(self.folder / STATE_FILE, record.to_json())
 
-    def review(self, model: M) -> Metrics:
+    def validate(self, model: M) -> Metrics:
         """Keeps the model if it is the best so far, and returns its validation metrics."""
-        task, record, began = self.task, self.record, time.monotonic()
+        task = self.task
+        record = self.record
+        began = time.monotonic()
         metrics = task.validate(model) if task.validate else {}
         self.require_finite(all(map(math.isfinite, metrics.values())))
         named = {f"validation_{name}": value for name, value in metrics.items()}
@@ -205,52 +257,44 @@ class _Loop(Generic[M]):
             model.save(self.folder / MODEL_FILE)
             record.best = score
         record.was_healthy |= is_healthy and task.fault is not None
-        record.is_review_due = False
+        record.is_validation_due = False
         ended = time.monotonic()
-        self.no_review_before = ended + _TRAINING_PER_REVIEW * (ended - began)
+        self.no_validation_before = ended + _TRAINING_PER_VALIDATION * (ended - began)
         return named
 
     def check_health(self, model: M) -> bool:
         """Every model starts out poor, so a fault is news only after a healthy model or at the end of a long run."""
-        record, fault = self.record, self.task.fault and self.task.fault(model)
+        record = self.record
+        fault = None
+        if self.task.fault:
+            with reports.optional("a check of its samples"):
+                fault = self.task.fault(model)
         if fault and (record.was_healthy or (self.spent() >= 1 and record.step >= _STEPS_TO_GET_HEALTHY)):
             outcome = "the last good model is kept" if record.was_healthy else "no earlier model was better"
-            warnings.warn(f"at step {record.step} {fault}; {outcome}. Try a lower lr or more images", RuntimeWarning, 2)
+            reports.warn(f"at step {record.step} {fault}; {outcome}. Try a lower lr or more images")
         return not fault
 
     def report(self, model: M) -> None:
         if self.spent() < 1:
-            self.check_health(model)  # to warn of a collapse well before the next review
+            self.check_health(model)  # to warn of a collapse well before the next validation
         began = time.monotonic()
         if self.task.preview and (self.spent() >= 1 or began >= self.no_preview_before):
             percent = math.ceil(min(self.spent(), 1) * _MOST_PREVIEWS) * 100 // _MOST_PREVIEWS
-            self.task.preview(model).save(self.folder / "samples" / f"{percent:03}-percent.png")
+            with reports.optional("a picture of samples"):
+                self.task.preview(model).save(self.folder / "samples" / f"{percent:03}-percent.png")
             self.no_preview_before = began + _TRAINING_PER_PREVIEW * (time.monotonic() - began)
         reports.write_metrics(self.folder, self.record.history)
-        reports.plot_losses(self.folder, self.record.history)
+        with reports.optional("loss.png"):
+            reports.plot_losses(self.folder, self.record.history)
         self.reported = time.monotonic()
+
+    def finish(self) -> None:
+        kept_history = json.loads(read_checkpoint(self.folder)[0].describe()[2])
+        reports.name_best(self.record.history, kept_history[-1])
+        reports.write_metrics(self.folder, self.record.history)
+        write_text(self.folder / FINISHED_FILE, self.record.to_json())
 
 
 def _crosses(before: float, after: float, parts: int) -> bool:
     """Whether two shares of the budget lie in different ones of its equal `parts`."""
     return int(round(after * parts, 9)) > int(round(before * parts, 9))
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """Ctrl-C sets the event, and a second one interrupts at once. A program's own handler is left alone."""
-    event = threading.Event()
-    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    if not is_default or threading.current_thread() is not threading.main_thread():
-        yield event
-        return
-
-    def handle(*_: object) -> None:
-        event.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, handle)
-    try:
-        yield event
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

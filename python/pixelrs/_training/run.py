@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 from .._arguments import Device, cuda_index, number, precision_on, to_json, whole
-from . import team
+from . import process_group, rendezvous
+from .process_group import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class Run:
     precision: str
     progress: bool
     asked_precision: str
-    shard: dict[str, int]  # this process's rank, and the count of processes
+    group: ProcessGroup | None  # None where this process trains alone
+    call_share: float = 1.0  # of the whole call's budget, where this is one of its phases
+    finished_shares: list[float] = field(default_factory=list)  # of the phases so far, which all hold this one list
 
     @classmethod
     def checked(
@@ -37,6 +40,8 @@ class Run:
         precision: str,
         progress: bool,
     ) -> Self:
+        """Begins a call. The processes of a job meet here, before reading data can set them far apart."""
+        group = process_group.join()
         budgets = {"epochs": epochs, "steps": steps, "minutes": minutes}
         budget = {
             unit: (whole if unit == "steps" else number)(unit, amount)
@@ -45,20 +50,26 @@ class Run:
         }
         if len(budget) > 1:
             raise ValueError(f"give one budget, not {' and '.join(budget)}")
-        cuda, (rank, count) = cuda_index(device), team.place()
-        if count > 1 and cuda is not None and ":" not in str(device):
+        cuda = cuda_index(device)
+        _, world_size = rendezvous.rank_and_world_size()  # processes that train alone also take a GPU each
+        if world_size > 1 and cuda is not None and ":" not in str(device):
             cuda = cuda_index(f"cuda:{os.environ.get('LOCAL_RANK', cuda)}")
         return cls(
             budget or None,
-            None if batch_size is None else whole("batch_size", batch_size, count),
+            None if batch_size is None else whole("batch_size", batch_size, group.world_size if group else 1),
             None if lr is None else number("lr", lr),
             whole("seed", seed, 0, 2**64 - 1),
             cuda,
             precision_on(cuda, precision),
-            bool(progress) and rank == 0,
+            bool(progress) and (group is None or group.rank == 0),
             precision,
-            {"rank": rank, "count": count},
+            group,
         )
+
+    @property
+    def shard(self) -> dict[str, int]:
+        """This process's rank, and the count of processes that share each batch."""
+        return {"rank": self.group.rank, "count": self.group.world_size} if self.group else {"rank": 0, "count": 1}
 
     def share(self, share: float) -> Self:
         """The same run with a share of its budget."""
@@ -66,10 +77,11 @@ class Run:
             unit: max(1, math.floor(amount * share + 0.5)) if unit == "steps" else amount * share
             for unit, amount in (self.budget or {}).items()
         }
-        return dataclasses.replace(self, budget=budget or None)
+        return dataclasses.replace(self, budget=budget or None, call_share=self.call_share * share)
 
     def for_rust(self) -> str:
-        return to_json({key: value for key, value in vars(self).items() if key not in ("progress", "asked_precision")})
+        names = ("budget", "batch_size", "lr", "seed", "cuda", "precision", "shard")
+        return to_json({name: getattr(self, name) for name in names})
 
     def identity(self) -> dict[str, object]:
         """What must stay the same for a run to resume. Defaults differ between a CPU and a GPU."""
