@@ -17,6 +17,7 @@ from .._arguments import to_json
 from .._model import Model
 from ..data import Data
 from ..data.tree import RUN_FOLDER_KEY
+from .process_group import require_same_call
 
 RESUME_ADVICE = "To resume, repeat the call"
 _CONFIG, _LOCK = "config.json", ".lock"
@@ -52,6 +53,7 @@ class RunFolder:
         self._lock, self._is_claimed = FileLock(self._folder / _LOCK), False
 
     def __enter__(self) -> "RunFolder":
+        require_same_call(self._call)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
