@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import click
-from tqdm import tqdm
 
 from . import __version__, loading
 from ._cli_options import options_of
+from ._progress import say
 from ._training.folder import RESUME_ADVICE, default_folder
 from .autoencoder import Autoencoder, train_autoencoder
 from .images import Images
@@ -47,8 +47,7 @@ class _Program(click.Group):
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
-    with tqdm.external_write_mode():
-        click.echo(f"Warning: {message}", err=True)
+    say(f"Warning: {message}")
 
 
 @click.group(cls=_Program, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -176,10 +175,10 @@ def evaluate(path: str, data: str, label: str | None, device: str) -> None:
 @main.command()
 @click.argument("path", metavar="MODEL")
 def info(path: str) -> None:
-    """Prints a model's kind, size, configuration and last metrics."""
+    """Prints a model's kind, size, configuration and metrics."""
     model = loading.load(path, device="cpu")
     facts = {"kind": model.KIND, "parameters": f"{model.parameter_count:,}", **model.config}
-    click.echo("\n".join(_outline(facts | ({"training": model.history[-1]} if model.history else {}))))
+    click.echo("\n".join(_outline(facts | ({"training": model.metrics} if model.metrics else {}))))
 
 
 def _outline(facts: dict[str, Any], indent: str = "") -> list[str]:
