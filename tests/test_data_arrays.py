@@ -53,6 +53,12 @@ def test_every_container_gives_the_same_images():
         ([], {}, "no images"),
         (RGB[0, :, :, 0], {}, r"\[N,H,W\]"),
         (RGB.transpose(0, 3, 1, 2), {}, r"transpose\(0, 2, 3, 1\)"),
+        (np.zeros((8, 4, 32, 32), np.uint8), {}, "channel-first"),
+        (Data(np.zeros((8, 2, 9, 28), np.uint8)), {}, "channel-first"),
+        (np.zeros((8, 13, 16, 16), np.uint8), {}, r"channel-first.*Data\(images\)"),
+        (torch.zeros(3, 9, 12, dtype=torch.uint8), {}, r"one channel-first.*images\[\.\.\., None\]"),
+        (np.zeros((12, 9, 3), np.uint8), {}, r"one RGB image.*image\[None\]"),
+        (Data(RGB, names=["a"]), {}, "1 names for 4 images"),
         ([RGB[0], RGB[1, :5]], {}, "image 1 is 5x8.*size="),
         (RGB.astype(int) + 256, {"size": 4}, "above 255"),
         (RGB[..., :2], {"channels": 3}, "2 channels"),
@@ -67,6 +73,14 @@ def test_every_container_gives_the_same_images():
 def test_bad_input_names_its_cause(source, options, message):
     with pytest.raises(ValueError, match=message):
         read_data(source, **options)
+
+
+def test_unusual_shapes_that_are_no_mistake():
+    assert read_data(np.zeros((2, 4, 4, 8), np.uint8)).images.shape == (2, 4, 4, 8)
+    assert read_data(Data(np.zeros((2, 8, 16, 16), np.uint8))).images.shape == (2, 8, 16, 16)
+    assert read_data(np.zeros((3, 9, 9, 1), np.uint8)).images.shape == (3, 9, 9, 1)
+    digits = np.arange(2 * 784).reshape(2, 28, 28, 1)
+    assert np.array_equal(read_data(digits.reshape(2, 784)).images, digits)
 
 
 def test_size_keeps_the_centre_and_adds_no_levels():

@@ -19,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from picture_sets import encoded, values, write
 from pixelrs.data import decode, read_data, spool
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -30,26 +31,6 @@ def cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("PIXELRS_CACHE", str(folder))
     return folder
-
-
-def encoded(image, format="PNG", **options):
-    buffer = io.BytesIO()
-    image.save(buffer, format, **options)
-    return buffer.getvalue()
-
-
-def write(root, files):
-    """An integer becomes a flat grey picture of that value."""
-    for name, content in files.items():
-        if isinstance(content, int):
-            content = encoded(Image.new("L", (4, 4), content))
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return root
-
-
-def values(data):
-    return data.images[:, 0, 0, 0].tolist()
 
 
 def keyed_png(depth, colour_type, row, key):
@@ -367,7 +348,7 @@ def test_a_table_of_splits_alone_may_mark_only_the_test_images(tmp_path):
 
 
 def test_folders_that_may_be_splits_are_not_taken_for_classes(tmp_path):
-    with pytest.raises(ValueError, match="seg_test, seg_train look like splits"):
-        read_data(write(tmp_path / "a", {"seg_train/cat/a.png": 1, "seg_test/cat/b.png": 2}))
+    data = read_data(write(tmp_path / "a", {"seg_train/cat/a.png": 1, "seg_test/cat/b.png": 2}))
+    assert (values(data), data.labels) == ([1], None)
     source = write(tmp_path / "b", {"steam_train/a.png": 1, "blood_test/b.png": 2})
     assert read_data(source).labels.tolist() == ["blood_test", "steam_train"]

@@ -28,7 +28,8 @@ def fingerprint(*values: Any) -> str:
     digest = hashlib.sha256()
     for value in values:
         if isinstance(value, Data):
-            value = fingerprint(*vars(value).values())
+            # Without the names: the same images in another folder are the same data.
+            value = fingerprint(value.images, value.labels, value.captions, value.embeddings)
         elif isinstance(value, Model):
             value = fingerprint(value.config, *value._arrays().values())
         elif isinstance(value, tuple) or (isinstance(value, list) and value and hasattr(value[0], "__array__")):

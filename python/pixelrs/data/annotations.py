@@ -10,11 +10,25 @@ from unicodedata import normalize
 import numpy as np
 
 from .arrays import to_numpy
-from .problems import warn_about
+from .problems import printable, warn_about
 from .record import Array
 
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2})?")  # spreadsheets save 3 as 3.0 or 3,00
 _SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+0[0-9]")  # or as 3.00E+00
+_SPACE = re.compile(r"(?:[\s\0]|\ufffd\ufffd)+")  # CUB has pairs of U+FFFD in place of some spaces
+_SURROGATE = re.compile(r"[\ud800-\udfff]")  # how Python keeps the bytes of a name that is not UTF-8
+# Three words, or a run of letters in a script that has no spaces.
+_PROSE = re.compile(r"\b[^\W\d_]+(?:,? [^\W\d_]+\b){2}|[\u0e00-\u0eff\u3040-\u9fff]{5}")
+
+
+def tidy(captions: Iterable[str]) -> list[str]:
+    """Drops blank entries and surplus spaces."""
+    tidied = (_SPACE.sub(" ", normalize("NFC", text)).strip() for text in captions)
+    return [text for text in tidied if text]
+
+
+def is_prose(text: str) -> bool:
+    return bool(_PROSE.search(text))
 
 
 def as_captions(captions: object, count: int) -> list[list[str]]:
@@ -26,6 +40,7 @@ def as_captions(captions: object, count: int) -> list[list[str]]:
             raise TypeError(f"captions[{index}] must be a string or a list of strings, not {entry!r:.80}")
         if not texts or not all(text.strip() for text in texts):
             raise ValueError(f"captions[{index}] is or holds an empty caption: every image needs some text")
+        _check_unicode(texts, "caption")
         checked.append([str(text) for text in texts])
     return checked
 
@@ -43,6 +58,8 @@ def as_labels(labels: object, count: int) -> Array:
                 f"labels must be all integers or all names, but labels[{index}] is {value!r:.80}: "
                 "convert floats with astype(int), and one-hot rows with argmax(1)"
             )
+    if kind is str:
+        _check_unicode(set(values), "label")
     try:
         return np.array(values, dtype=str if kind is str else np.int64)
     except OverflowError:
@@ -52,6 +69,7 @@ def as_labels(labels: object, count: int) -> Array:
 def labels_from_text(names: Sequence[str]) -> Array:
     """Labels from a table or from folder names: integers if every one is written as an integer."""
     distinct = sorted(set(names))
+    _check_unicode(distinct, "label")
     numbers = {name: int(match[1]) for name in distinct if (match := _WHOLE_NUMBER.fullmatch(normalize("NFKC", name)))}
     powers = {name: float(name.replace(",", ".")) for name in distinct if _SCIENTIFIC.fullmatch(name)}
     numbers |= {name: int(value) for name, value in powers.items() if value.is_integer()}
@@ -71,6 +89,15 @@ def as_embeddings(embeddings: object, count: int) -> Array:
     if not np.isfinite(array).all():
         raise ValueError("embeddings hold NaN or infinite values: compute them again")
     return array if array.ndim == 3 else array[:, None]
+
+
+def as_names(names: object, count: int) -> list[str]:
+    return [str(name) for name in _one_each(names, count, "names")]
+
+
+def _check_unicode(texts: Iterable[str], what: str) -> None:
+    for text in filter(_SURROGATE.search, texts):
+        raise ValueError(f"the {what} '{printable(text)}' is not valid UTF-8: correct it, or rename its folder")
 
 
 def _one_each(values: object, count: int, what: str) -> list[Any]:

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from . import sixteen_bit
 from .form import Form, check_sides, mixed_sizes
-from .pixels import fit, to_pixels
+from .pixels import fit, to_pixels, to_wide_pixels, upright
 from .record import Array
 from .spool import joined
 
-_CHANNEL_FIRST_WIDTH = 8  # from here up, the last axis of [N,1|3,H,W] is a width and not a channel count
+_LEAST_SIDE = 8  # from here up, an axis beside one of at most 4 is a side and not a channel count
 
 
 def as_images(array_like: object) -> Array:
@@ -31,12 +32,28 @@ def to_numpy(value: Any) -> Array:
     return value if isinstance(value, np.memmap) else np.asarray(value)
 
 
-def conform(images: object, form: Form) -> Array:
+def refuse_lone_image(shape: tuple[int, ...]) -> None:
+    """One RGB image would pass for `[N,H,W]`."""
+    if len(shape) != 3 or shape[1] < _LEAST_SIDE:
+        return
+    grey = "If these are grey images, pass images[..., None]"
+    if shape[0] == 3 and shape[2] >= _LEAST_SIDE:
+        raise ValueError(
+            f"shape {shape} looks like one channel-first RGB image, and [N,H,W,C] is needed: "
+            f"use array.transpose(1, 2, 0)[None] or tensor.permute(1, 2, 0)[None]. {grey}"
+        )
+    if shape[2] == 3:
+        raise ValueError(f"shape {shape} looks like one RGB image, and [N,H,W,C] is needed: use image[None]. {grey}")
+
+
+def conform(images: object, form: Form, *, allows_many_channels: bool = False) -> Array:
     if isinstance(images, Image.Image):
         images = [images]
     if isinstance(images, list | tuple):
-        return stack(conform_one(image, form) for image in images)
-    array = _narrowed(_four_axes(to_numpy(images)))
+        return stack((conform_one(image, form) for image in images), form)
+    array = _four_axes(to_numpy(images))
+    _refuse_channel_first(array.shape, allows_many_channels)
+    array = _narrowed(array)
     if form.size and form.size != array.shape[1:3]:
         array = _resized(array, form.size)
     check_sides(*array.shape[1:3])
@@ -46,25 +63,32 @@ def conform(images: object, form: Form) -> Array:
 
 
 def conform_one(image: object, form: Form) -> Array:
-    """`[H,W,C]`."""
+    """`[H,W,C]`. Only a 16-bit picture gives uint16: `stack` scales those together."""
     if isinstance(image, Image.Image):
+        if sixteen_bit.is_grey(image):
+            return to_wide_pixels(sixteen_bit.grey_samples(upright(image)), form)
         return to_pixels(image, form)
     array = to_numpy(image)
     if array.ndim not in (2, 3):
         raise ValueError(
             f"each image must be a PIL image or an array [H,W] or [H,W,C], not {type(image).__name__} of shape "
-            f"{array.shape}. Pass picture files by their folder, and labels as a separate argument"
+            f"{array.shape}. Pass picture files by their folder or paths, and labels as a separate argument"
         )
     single: Array = conform(array[None], form)[0]
     return single
 
 
-def stack(images: Iterable[Array]) -> Array:
+def stack(images: Iterable[Array], form: Form | None = None) -> Array:
     """Joins `[H,W,C]` images. Grey ones among RGB ones become RGB."""
     kinds: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
+    form = form or Form()
+    depth = 8
 
     def contents() -> Iterator[bytes]:
+        nonlocal depth
         for image in images:
+            if image.dtype == np.uint16:
+                depth = max(depth, sixteen_bit.depth_of(int(image.max())))
             check_sides(*image.shape[:2])
             if kinds and image.shape[:2] != kinds[0][0][:2]:
                 raise mixed_sizes("image 0", kinds[0][0], f"image {len(kinds)}", image.shape)
@@ -79,11 +103,15 @@ def stack(images: Iterable[Array]) -> Array:
     channels = {shape[2] for shape in shapes}
     if len(channels) > 1 and channels != {1, 3}:
         raise ValueError(f"the images have {sorted(channels)} channels: give them all the same number")
-    shape, dtype = max(shapes), np.result_type(*dtypes)
-    if len(shapes) > 1 or len(dtypes) > 1:
+    shape = max(shapes)
+    is_wide = np.dtype(np.int32) in dtypes or (form.keeps_16_bit and depth > 8)
+    dtype = np.dtype(np.int32 if is_wide else np.uint8)
+    if len(shapes) > 1 or dtypes != {dtype}:
         ends = accumulate(math.prod(own) * kind.itemsize for own, kind in kinds)
         parts = zip(pairwise([0, *ends]), kinds, strict=True)
         each = (flat[start:end].view(kind).reshape(own) for (start, end), (own, kind) in parts)
+        if not form.keeps_16_bit:
+            each = (sixteen_bit.to_bytes(one, form.depth or depth) if one.dtype == np.uint16 else one for one in each)
         flat = joined(np.broadcast_to(image, shape).astype(dtype).tobytes() for image in each)
     return flat.view(dtype).reshape(-1, *shape)
 
@@ -98,12 +126,19 @@ def _four_axes(array: Array) -> Array:
             f"images must have shape [N,H,W] or [N,H,W,C], not {array.shape}: "
             "use image[None] for one image, and reshape flattened ones"
         )
-    if array.ndim == 4 and array.shape[1] in (1, 3) and array.shape[3] >= _CHANNEL_FIRST_WIDTH:
-        raise ValueError(
-            f"images of shape {array.shape} look channel-first, and [N,H,W,C] is needed: "
-            "use array.transpose(0, 2, 3, 1) or tensor.permute(0, 2, 3, 1)"
-        )
     return array if array.ndim == 4 else array[..., None]
+
+
+def _refuse_channel_first(shape: tuple[int, ...], allows_many_channels: bool) -> None:
+    _, first, middle, last = shape
+    message = (
+        f"images of shape {shape} look channel-first, and [N,H,W,C] is needed: "
+        "use array.transpose(0, 2, 3, 1) or tensor.permute(0, 2, 3, 1)"
+    )
+    if last >= _LEAST_SIDE and (first in (1, 3) or (first in (2, 4) and first != middle)):
+        raise ValueError(message)
+    if first < middle == last > 4 and not allows_many_channels:  # as with a satellite's 13 bands
+        raise ValueError(f"{message}. If they do have {last} channels, pass pixelrs.Data(images)")
 
 
 def _narrowed(array: Array) -> Array:

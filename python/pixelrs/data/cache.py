@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-_VERSION = 1  # raise it when the same files would decode to other pixels
+_VERSION = 2  # raise it when the same files would decode to other pixels
 
 
 def cache_folder() -> Path:

@@ -13,7 +13,11 @@ from .arrays import conform_one, stack, to_numpy
 from .form import Form
 from .record import Array, Data
 
-_FIELDS = {"image": ("image", "img"), "label": ("label", "labels"), "caption": ("text", "caption", "captions")}
+_FIELDS = {
+    "image": ("image", "img", "jpg", "png", "webp"),
+    "label": ("label", "labels", "cls", "class", "fine_label"),
+    "caption": ("text", "caption", "captions", "txt", "prompt", "description"),
+}
 _SENTENCE_WORDS = 3
 
 
@@ -31,7 +35,7 @@ def read_dataset(dataset: Any, form: Form, progress: bool) -> Data:
             captions.append(caption)
             yield pixels
 
-    stacked = stack(images())
+    stacked = stack(images(), form)
     has_labels, has_captions = (any(value is not None for value in values) for values in (labels, captions))
     # A bare string can be a class name or a caption. Short ones serve as both.
     names = (

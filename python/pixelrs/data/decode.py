@@ -1,12 +1,12 @@
 """Many picture files into one array: in parallel, and through the disk cache unless the set is small."""
 
-import math
 import os
 import shutil
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import BinaryIO
 
 import numpy as np
@@ -14,9 +14,12 @@ import torch
 from torch.distributed import is_torchelastic_launched
 from tqdm.auto import tqdm
 
+from . import sixteen_bit
 from .cache import Entry
+from .catalogue import Catalogue
+from .filenames import suffix
 from .form import Form, check_sides, mixed_sizes
-from .pixels import Box, decode, is_grey, open_picture
+from .pixels import decode, is_grey, open_picture, samples_of
 from .problems import Problems
 from .record import Array
 from .tree import Tree
@@ -25,43 +28,87 @@ from .tree import Tree
 _CACHED_FROM_FILES = 500
 _CACHED_FROM_BYTES = 32 * 2**20
 _MAX_THREADS = 16
+_ALWAYS_8_BIT = (".jpg", ".jpeg", ".webp", ".bmp", ".gif")
+_PNG_DEPTH_AT = 24
 
 
 def decode_all(
-    tree: Tree,
-    names: Sequence[str],
-    boxes: Mapping[str, Box],
-    form: Form,
-    part: object,
-    problems: Problems,
-    progress: bool,
-) -> Array:
-    """`[N,H,W,C]` uint8. Raises `problems`, with the broken pictures added, if there are any.
+    catalogue: Catalogue, names: Sequence[str], form: Form, part: object, progress: bool
+) -> tuple[Array, int | None]:
+    """`[N,H,W,C]`, and the depth of any 16-bit pictures. Raises the catalogue's problems, and broken pictures.
 
     `part` says how `names` were picked from the tree, so that each split has a cache entry of its own.
     """
-    state = ((name, tree.stamp(name), boxes.get(name)) for name in names)
-    entry = Entry([tree.location.resolve(), form, part], state, ".npy")
+    tree = catalogue.tree
+    identity = [tree.location.resolve(), form, part]
+    state = [(name, tree.files[name].stamp(), catalogue.boxes.get(name)) for name in names]
+    entry = Entry(identity, state, ".npy")
+    depth = None
+    if not entry.path.exists() and any(_is_16_bit(tree, name) for name in names):
+        depth = form.depth or _depth(tree, catalogue.pictures, progress)
+        entry = Entry(identity, [*state, depth], ".npy")
     if not entry.path.exists():
-        form = Form(form.size, form.channels or (1 if _all_grey(tree, names) else 3))
+        form = replace(form, channels=form.channels or (1 if _all_grey(tree, names) else 3), depth=depth)
+        dtype = np.int32 if form.keeps_16_bit and (depth or 8) > 8 else np.uint8
+        form = replace(form, keeps_16_bit=dtype is np.int32)
 
         def read(name: str) -> Array:
-            return decode(tree.read(name), form, boxes.get(name))
+            return decode(tree.read(name), form, catalogue.boxes.get(name)).astype(dtype, copy=False)
 
-        with closing(_decoded(read, names, problems, progress)) as images:
+        with closing(_decoded(read, names, catalogue.problems, progress)) as images:
             first = next(images)
-            if (
-                len(names) < _CACHED_FROM_FILES
-                and max(first.nbytes * len(names), sum(tree.stamp(name)[0] for name in names)) < _CACHED_FROM_BYTES
-            ):
-                return np.stack([first, *images])
+            if _is_small(tree, names) and first.nbytes * len(names) < _CACHED_FROM_BYTES:
+                return np.stack([first, *images]), depth
             entry.fill(lambda file: _write(file, entry, first, images, len(names)))
-    problems.raise_any()
+    catalogue.problems.raise_any()
     try:
         mapped: Array = np.load(entry.path, mmap_mode="r", allow_pickle=False)
     except (ValueError, EOFError):
         raise ValueError(f"the cache file {entry.path} is damaged: delete it") from None
-    return mapped
+    return mapped, depth
+
+
+def _is_small(tree: Tree, names: Sequence[str]) -> bool:
+    return len(names) < _CACHED_FROM_FILES and sum(map(tree.size, names)) < _CACHED_FROM_BYTES
+
+
+def _is_16_bit(tree: Tree, name: str) -> bool:
+    """Most files show at their start that they are not."""
+    with suppress(Exception):  # decoding reports it
+        start = b"" if suffix(name) in _ALWAYS_8_BIT else tree.files[name].read(_PNG_DEPTH_AT + 1)
+        if start and not (start.startswith(b"\x89PNG") and start[_PNG_DEPTH_AT] < 16):
+            return sixteen_bit.is_16_bit(open_picture(tree.read(name)))
+    return False
+
+
+def _depth(tree: Tree, names: Sequence[str], progress: bool) -> int:
+    """The bits that the 16-bit pictures among `names` use. Those are all the splits, so that they share one scale."""
+
+    def highest(name: str) -> Array:
+        return np.asarray(samples_of(tree.read(name)).max() if _is_16_bit(tree, name) else 0)
+
+    def measure() -> int:
+        depth = 8
+        with ThreadPoolExecutor(_threads()) as pool:
+            futures = _ahead(pool, highest, names, 4 * _threads())
+            for future in tqdm(futures, "Measuring images", len(names), leave=False, disable=not progress, delay=1):
+                depth = max(depth, sixteen_bit.depth_of(0 if future.exception() else int(future.result())))
+                if depth == 16:
+                    break
+        return depth
+
+    def write(file: BinaryIO) -> None:
+        file.write(bytes([measure()]))
+
+    if _is_small(tree, names):
+        return measure()
+    entry = Entry([tree.location.resolve(), "depth"], ((name, tree.files[name].stamp()) for name in names), ".depth")
+    return entry.fill(write).read_bytes()[0]
+
+
+def _threads() -> int:
+    # torchrun gives each process one thread, but only one of them decodes.
+    return min(_MAX_THREADS, os.cpu_count() or 1 if is_torchelastic_launched() else torch.get_num_threads())
 
 
 def _all_grey(tree: Tree, names: Sequence[str]) -> bool:
@@ -77,8 +124,7 @@ def _decoded(
 ) -> Generator[Array, None, None]:
     """Images of one shape, in order. Raises `problems` after the last, so a broken set is never kept."""
     first: tuple[str, tuple[int, ...]] | None = None
-    # torchrun gives each process one thread, but only one of them decodes.
-    threads = min(_MAX_THREADS, os.cpu_count() or 1 if is_torchelastic_launched() else torch.get_num_threads())
+    threads = _threads()
     with ThreadPoolExecutor(threads) as pool:
         futures = _ahead(pool, read, names, 4 * threads)
         bar = tqdm(futures, "Reading images", len(names), leave=False, disable=not progress, delay=1)
@@ -110,9 +156,10 @@ def _ahead(
 def _write(file: BinaryIO, entry: Entry, first: Array, rest: Iterator[Array], count: int) -> None:
     """Plain writes: through a memory map, a full disk would kill the process."""
     shape = (count, *first.shape)
-    if math.prod(shape) > shutil.disk_usage(entry.path.parent).free:
-        raise OSError(f"images of shape {shape} need {math.prod(shape) / 1e9:.1f} GB, more than is free")
-    np.lib.format.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+    needed = count * first.nbytes
+    if needed > shutil.disk_usage(entry.path.parent).free:
+        raise OSError(f"images of shape {shape} need {needed / 1e9:.1f} GB, more than is free")
+    np.lib.format.write_array_header_1_0(file, {"descr": first.dtype.str, "fortran_order": False, "shape": shape})
     file.write(first.tobytes())
     for image in rest:
         file.write(image.tobytes())

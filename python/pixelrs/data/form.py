@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from numbers import Integral
 
+from .problems import printable
+
 MAX_SIDE = 2048
 
 
@@ -12,6 +14,8 @@ class Form:
 
     size: tuple[int, int] | None = None  # height, width
     channels: int | None = None
+    depth: int | None = None  # the bits that 16-bit pictures use; None measures it
+    keeps_16_bit: bool = False  # their values are not scaled to 8 bits
 
     @staticmethod
     def parse(size: object, channels: int | None) -> "Form":
@@ -34,6 +38,6 @@ def check_sides(height: int, width: int) -> None:
 
 def mixed_sizes(first: str, first_shape: tuple[int, ...], other: str, other_shape: tuple[int, ...]) -> ValueError:
     return ValueError(
-        f"the images differ in size ({first} is {first_shape[0]}x{first_shape[1]}, {other} is "
+        f"the images differ in size ({printable(first)} is {first_shape[0]}x{first_shape[1]}, {printable(other)} is "
         f"{other_shape[0]}x{other_shape[1]}): pass size=, such as size=64, to resize and crop them"
     )

@@ -4,12 +4,15 @@ import posixpath
 from collections.abc import Sequence
 from functools import cached_property
 
-from .tree import clean_name, without_suffix
+from .filenames import clean_name, without_suffix
 
 
 class Lookup:
     def __init__(self, names: Sequence[str]) -> None:
         self._names = set(names)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
 
     def find(self, written: str, folder: str = "") -> list[str]:
         """The names that `written` can mean, in a file that lies in `folder`. More than one is ambiguous.

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from .problems import naming
 from .record import Array
-from .tree import Tree, naming
+from .tree import Tree
 
 
 def read_pickle(tree: Tree, name: str) -> Any:
-    with naming(tree.location / name), tree.open(name) as file:
+    with naming(tree.location / name), tree.files[name].open() as file:
         return _Unpickler(file, encoding="latin1").load()  # Python 2's byte strings
 
 
@@ -41,8 +42,10 @@ def _bytes(content: str | bytes = b"", *_: object) -> bytes:
     return content.encode("latin1") if isinstance(content, str) else memoryview(content).tobytes()
 
 
-def _from_buffer(content: bytes, kind: object, shape: tuple[int, ...], order: Any = "C") -> Array:
-    return np.frombuffer(_bytes(content), _dtype(kind)).reshape(shape, order=order)
+def _from_buffer(content: bytes, kind: object, shape: tuple[int, ...], order: Any = "C", axes: Any = None) -> Array:
+    """A transposed array is stored as it lies in memory, with the order of its `axes`."""
+    flat = np.frombuffer(_bytes(content), _dtype(kind))
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
 
 _STAND_INS = {

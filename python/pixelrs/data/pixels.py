@@ -1,13 +1,16 @@
-"""One picture: from a file's bytes to upright, opaque, 8-bit pixels of the wanted size."""
+"""One picture: from a file's bytes to upright, opaque pixels of the wanted size."""
 
 import functools
 import io
+import struct
 import warnings
+from contextlib import suppress
 from typing import TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
+from . import sixteen_bit
 from .form import Form
 from .record import Array
 
@@ -17,6 +20,16 @@ SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"}
     | {".tga", ".jp2", ".avif", ".heic", ".heif", ".jxl"}
 )
+SUFFIX_PATTERN = rf"\.(?:{'|'.join(sorted(suffix[1:] for suffix in SUFFIXES))})"
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 Box: TypeAlias = tuple[float, float, float, float]  # left, top, width, height
 
@@ -46,10 +59,47 @@ def decode(content: bytes, form: Form, box: Box | None) -> Array:
     image = open_picture(content)
     if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO: a camera's JPEG with a preview
         warnings.warn("some files hold several frames or pages; only the first of each is used", stacklevel=1)
-    if form.size and box is None:
+    if sixteen_bit.is_16_bit(image) and (form.keeps_16_bit or (form.depth or 16) < 16):
+        samples = samples_of(content)
+        if form.keeps_16_bit:
+            return to_wide_pixels(samples, form, box)
+        reduced = sixteen_bit.to_bytes(samples, form.depth or 16)
+        image = Image.fromarray(reduced[..., 0] if reduced.shape[2] == 1 else reduced)
+    elif form.size and box is None:
         # JPEG decodes much faster at a reduced scale. A threefold margin keeps the resize's quality.
         image.draft(None, (3 * max(form.size), 3 * max(form.size)))
     return to_pixels(image, form, box)
+
+
+def samples_of(content: bytes) -> Array:
+    """A 16-bit file's values: `[H,W,C]` uint16, upright and opaque."""
+    image = open_picture(content)
+    if sixteen_bit.is_grey(image):
+        return sixteen_bit.grey_samples(upright(image))
+    low_bytes = sixteen_bit.with_bytes_swapped(open_picture(content))
+    return sixteen_bit.colour_samples(upright(image), upright(low_bytes))
+
+
+def to_wide_pixels(samples: Array, form: Form, box: Box | None = None) -> Array:
+    """`[H,W,C]` uint16."""
+    planes = samples.astype(np.float32)
+    if form.channels == 1 and samples.shape[2] == 3:
+        planes = planes @ np.array([[0.299], [0.587], [0.114]], np.float32)  # as Pillow weighs them
+    images = [Image.fromarray(plane) for plane in np.moveaxis(planes, 2, 0)]
+    images = [_around(image, box) if box else image for image in images]
+    planes = np.dstack([np.asarray(fit(image, form.size) if form.size else image) for image in images])
+    pixels: Array = np.rint(planes).clip(0, samples.max()).astype(np.uint16)  # bicubic overshoot must not add levels
+    return pixels.repeat(3, axis=2) if form.channels == 3 and pixels.shape[2] == 1 else pixels
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Reads the one tag. Pillow's `exif_transpose` rewrites them all, and fails on any that is mistyped."""
+    image.load()  # which turns a TIFF, and drops its tag
+    with suppress(SyntaxError, struct.error):  # no EXIF block after all
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        if orientation in _UPRIGHT:
+            return image.transpose(_UPRIGHT[orientation])
+    return image
 
 
 def to_pixels(image: Image.Image, form: Form, box: Box | None = None) -> Array:
@@ -80,22 +130,20 @@ def _png_layout(image: Image.Image) -> str:
 
 
 def _eight_bit(source: Image.Image) -> Image.Image:
-    """An upright copy with 8-bit samples."""
+    """Upright, with 8-bit samples."""
     layout = _png_layout(source)
-    image = ImageOps.exif_transpose(source)
+    image = upright(source)
     key = image.info.get("transparency")
-    if image.mode.startswith("I;16") or (image.mode == "I" and source.format in ("PNG", "PPM")):
-        samples = np.asarray(image)  # Pillow's own conversion would clip at 255
-        grey = (samples >> 8).astype(np.uint8)
-        if key is not None:
-            grey[samples == key] = 255
-        return Image.fromarray(grey)
+    if sixteen_bit.is_grey(source):  # Pillow's own conversion would clip at 255
+        return Image.fromarray(sixteen_bit.to_bytes(sixteen_bit.grey_samples(image), 16)[..., 0])
     if image.mode in ("I", "F"):
         raise ValueError("32-bit samples have no fixed range; save the picture with 8 or 16 bits")
     # Pillow scales samples to 8 bits but leaves the transparent colour at the file's depth.
     if key is not None and layout in ("L;2", "L;4"):
+        image = image.copy()
         image.info["transparency"] = key * 255 // (2 ** int(layout[-1]) - 1)
     elif key is not None and layout == "RGB;16B":
+        image = image.copy()
         image.info["transparency"] = tuple(sample >> 8 for sample in key)
     return image
 

@@ -3,7 +3,9 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeAlias, Union
 
@@ -12,23 +14,21 @@ from numpy.typing import ArrayLike
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from . import pixels, tables
-from .annotations import as_captions, as_embeddings, as_labels
-from .arrays import conform
+from .arrays import conform, refuse_lone_image, to_numpy
+from .checks import checked
 from .datasets import read_dataset
 from .downloads import DOWNLOADS, fetch
+from .flat import unflattened
 from .form import Form
-from .packed import is_benchmark_file, is_packed, read_packed
-from .pictures import picture_names, read_pictures
-from .problems import some, warn_about
-from .record import Data
+from .paths import read_path, read_paths
+from .record import Data, Reading
 from .shapes import make_shapes
 from .splits import split_named
-from .tree import TAR_SUFFIXES, ZIP_SUFFIXES, Folder, Tree, base, clean_name, naming, open_archive, suffix
 
 Source: TypeAlias = Union[Data, str, os.PathLike[str], ArrayLike, Image.Image, Iterable[Any], "Dataset[Any]"]
 
 _BUILT_IN = (*DOWNLOADS, "shapes")
+_FLAT_DIGIT = 28 * 28  # in memory, rows of any other length may be those of one grey image
 
 
 def read_data(
@@ -43,7 +43,8 @@ def read_data(
 
     Args:
         source: An integer array or tensor `[N,H,W]` or `[N,H,W,C]`, PIL images, a torch `Dataset`, a `Data`, the
-            path of a folder, archive or file, or "mnist", "fashion-mnist", "cifar10" or "shapes".
+            path of a folder, archive or file, a list of paths, or "mnist", "fashion-mnist", "cifar10" or
+            "shapes".
         size: A side or `(height, width)`. Images are scaled to cover it, then cropped at the centre.
         channels: 1 or 3. By default arrays keep theirs, and files give 1 if all are grey and otherwise 3.
         split: "train", "test" or "val". A source without splits ignores it.
@@ -52,23 +53,54 @@ def read_data(
     >>> read_data("shapes", size=16, split="test").images.shape
     (400, 16, 16, 3)
     """
-    form = Form.parse(size, channels)
+    return read_with_depth(source, size=size, channels=channels, split=split, progress=progress).data
+
+
+def read_with_depth(
+    source: Source,
+    *,
+    size: int | tuple[int, int] | None = None,
+    channels: int | None = None,
+    split: str = "train",
+    progress: bool = True,
+    depth: int | None = None,
+    keep_16_bit: bool = False,
+) -> Reading:
+    """`read_data`, and the bits that the source's 16-bit picture files use.
+
+    Args:
+        depth: Scales 16-bit pictures as an earlier set's were, in place of measuring these.
+        keep_16_bit: Keeps their values, as int32.
+    """
+    form = replace(Form.parse(size, channels), depth=depth, keeps_16_bit=keep_16_bit)
     wanted = split_named(str(split))
     if wanted is None:
         raise ValueError(f"split must be 'train', 'test' or 'val', not {split!r}")
     if isinstance(source, str) and (name := _built_in(source)):
         if name == "shapes":
-            return _checked(make_shapes(wanted, form.size), form)
+            return Reading(checked(make_shapes(wanted, form.size), form))
         source = fetch(name, progress)
     if isinstance(source, str | os.PathLike):
-        return _read_path(source, wanted, form, progress)
+        return read_path(_existing(source), wanted, form, progress)
+    if isinstance(source, Iterator):
+        first = list(islice(source, 1))
+        source = chain(first, source)
+        if _are_paths(first):
+            source = set(source)
+    if paths := _paths_in(source):
+        return read_paths([_existing(path) for path in paths], wanted, form, progress)
+    return Reading(_read_memory(source, form, progress))
+
+
+def _read_memory(source: Any, form: Form, progress: bool) -> Data:
     if isinstance(source, Data):
-        return _checked(source, form)
+        return checked(source, form, allows_many_channels=True)
     if isinstance(source, DataLoader):
         raise TypeError("data is a DataLoader, and training makes its own batches: pass loader.dataset")
-    shape: tuple[int, ...] = getattr(source, "shape", ())
-    if len(shape) == 3 and shape[2] == 3 and shape[1] >= 8:
-        warnings.warn(f"reading shape {tuple(shape)} as grey images 3 wide; one RGB image is image[None]", stacklevel=2)
+    shape = tuple(getattr(source, "shape", ()))
+    refuse_lone_image(shape)
+    if shape[1:] == (_FLAT_DIGIT,) and hasattr(source, "__array__"):
+        source = unflattened(to_numpy(source))
     if isinstance(source, Image.Image) or hasattr(source, "__array__") or _is_image_list(source):
         return Data(conform(source, form))
     if isinstance(source, bytes | Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
@@ -78,13 +110,33 @@ def read_data(
     return read_dataset(source, form, progress)
 
 
+def _existing(source: str | os.PathLike[str]) -> Path:
+    path = Path(source).expanduser()
+    if source == "" or not path.exists():
+        raise FileNotFoundError(f"{str(source)!r} is not a file, a folder or a built-in set ({', '.join(_BUILT_IN)})")
+    return path
+
+
+def _are_paths(values: Iterable[object]) -> bool:
+    return bool(values) and all(isinstance(value, str | os.PathLike) for value in values)
+
+
+def _paths_in(source: Any) -> list[Any]:
+    """A set, or an iterator such as `glob`, has no order of its own, so it is sorted."""
+    if hasattr(source, "__array__") and getattr(source, "ndim", None) == 1:
+        source = source.tolist()
+    if not isinstance(source, list | tuple | Set) or not _are_paths(source):
+        return []
+    return sorted(source, key=os.fspath) if isinstance(source, Set) else list(source)
+
+
 def _built_in(text: str) -> str | None:
     spelled = re.sub(r"[-_ ]", "", text.lower())
     name = next((name for name in _BUILT_IN if name.replace("-", "") == spelled), None)
     if name and os.path.exists(text):
         if name != text:
             return None
-        warnings.warn(f"reading the built-in set {name!r}; for the path of that name, pass './{name}'", stacklevel=3)
+        warnings.warn(f"reading the built-in set {name!r}; for the path of that name, pass './{name}'", stacklevel=4)
     return name
 
 
@@ -95,54 +147,3 @@ def _is_image_list(source: object) -> bool:
     first = source[0]
     is_listed_pair = isinstance(first, list) and len(first) == 2 and np.ndim(first[0]) > 1 > np.ndim(first[1])
     return not (is_listed_pair or isinstance(first, tuple | Mapping))
-
-
-def _checked(data: Data, form: Form) -> Data:
-    images = conform(data.images, form)
-    return Data(
-        images,
-        None if data.labels is None else as_labels(data.labels, len(images)),
-        None if data.captions is None else as_captions(data.captions, len(images)),
-        None if data.embeddings is None else as_embeddings(data.embeddings, len(images)),
-    )
-
-
-def _read_path(source: str | os.PathLike[str], split: str, form: Form, progress: bool) -> Data:
-    path = Path(source).expanduser()
-    if source == "" or not path.exists():
-        raise FileNotFoundError(f"{str(source)!r} is not a file, a folder or a built-in set ({', '.join(_BUILT_IN)})")
-    if path.is_dir():
-        return _read_tree(Folder(path), split, form, progress)
-    if path.name.lower().endswith(ZIP_SUFFIXES + TAR_SUFFIXES):
-        with open_archive(path) as tree:
-            return _read_tree(tree, split, form, progress)
-    if suffix(path.name) in tables.SUFFIXES or tables.is_table(path.name):
-        path = path.absolute()
-        root = path.parent.parent if path.parent.name == "annotations" else path.parent  # COCO's pictures are outside
-        tree = Folder(root)
-        return read_pictures(tree, split, form, progress, clean_name(str(path.relative_to(tree.location))))
-    # One file, with its labels or captions if they lie beside it.
-    if suffix(path.name) in pixels.SUFFIXES:
-        partner = f"{path.stem}.txt"
-    else:
-        partner = re.sub(r"images([-.])idx3", r"labels\1idx1", path.name)
-    files = [name for name in {path.name, partner} if (path.parent / name).exists()]
-    return _read_tree(Folder(path.parent, files), split, form, progress)
-
-
-def _read_tree(tree: Tree, split: str, form: Form, progress: bool) -> Data:
-    pictures = picture_names(tree)
-    packed = [name for name in tree.names if is_packed(name)]
-    indexed = any(base(name) == "filenames.pickle" for name in tree.names)
-    if indexed or (pictures and not any(map(is_benchmark_file, packed))):
-        warn_about(packed, "not read, as the set has picture files")
-        return read_pictures(tree, split, form, progress)
-    if not packed:
-        raise ValueError(
-            f"found no pictures, .npy, .npz, idx or CIFAR files in {tree.location} "
-            f"(saw {some(tree.names) or 'no files'}). Pass an archive by its own path"
-        )
-    warn_about(pictures, "not read, as the set has idx or CIFAR files")
-    data = read_packed(tree, split)
-    with naming(tree.location):
-        return _checked(data, form)

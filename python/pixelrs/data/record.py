@@ -1,7 +1,7 @@
 """What every source is read into."""
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
@@ -17,13 +17,20 @@ class Data:
         labels: `[N]`, int64 or str.
         captions: One or more for each image.
         embeddings: `[N,K,D]` float32: K precomputed text embeddings for each image.
+        names: Each image's path, if the images are picture files.
     """
 
     images: Array
     labels: Array | None = None
     captions: list[list[str]] | None = None
     embeddings: Array | None = None
+    names: list[str] | None = None
 
     def __repr__(self) -> str:
         extras = "".join(f", {name}" for name in ("labels", "captions", "embeddings") if vars(self)[name] is not None)
         return f"Data(images {getattr(self.images, 'shape', '')}{extras})"
+
+
+class Reading(NamedTuple):
+    data: Data
+    depth: int | None = None  # the bits that its 16-bit picture files use, if it has any

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .annotations import as_embeddings, as_labels
-from .form import Form
-from .lookup import Lookup
-from .pickles import read_pickle
-from .pixels import Box
-from .record import Array
-from .splits import choose, split_of_folder
-from .tree import Tree, base, naming
+from ..annotations import as_embeddings, as_labels
+from ..arrays import conform
+from ..catalogue import Catalogue, Row
+from ..filenames import base
+from ..form import Form
+from ..pickles import read_pickle
+from ..problems import naming, printable, some
+from ..record import Array
+from ..splits import choose, split_of_folder
+from ..tree import Tree
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,10 @@ def read_index(tree: Tree, split: str) -> Index | None:
     if not found:
         return None
     if len(found) > 1:
-        raise ValueError(f"{tree.location} holds several sets ({', '.join(found)}): pass the folder of one")
+        raise ValueError(f"{tree} holds several sets ({some(found)}): pass the folder of one")
     keys = read_pickle(tree, found[0])
     if not isinstance(keys, list | np.ndarray) or len(keys) == 0 or not all(isinstance(key, str) for key in keys):
-        raise ValueError(f"{tree.location / found[0]} must hold a list of file names")
+        raise ValueError(f"{printable(tree.location / found[0])} must hold a list of file names")
     extras: list[Array | None] = []
     for file, check in (("class_info.pickle", as_labels), ("char-cnn-rnn-embeddings.pickle", as_embeddings)):
         wanted = found[0].lower().removesuffix("filenames.pickle") + file
@@ -56,19 +58,24 @@ def pickled_images(tree: Tree, index: Index, form: Form) -> str | None:
     return by_side[min(enough, default=max(by_side))] if by_side else None
 
 
-def read_boxes(tree: Tree, pictures: Lookup) -> dict[str, Box]:
-    """CUB's `bounding_boxes.txt`, joined by id with the `images.txt` beside it."""
-    boxes: dict[str, Box] = {}
-    for name in (name for name in tree.names if base(name) == "bounding_boxes.txt"):
-        folder = name[: -len("bounding_boxes.txt")]
-        with naming(tree.location / name):
-            if folder + "images.txt" not in tree.names:
-                raise ValueError("it needs images.txt beside it")
-            by_id = {row[0]: row[1:] for row in map(str.split, tree.text(name).splitlines()) if row}
-            for line in filter(str.strip, tree.text(folder + "images.txt").splitlines()):
-                identifier, path = line.strip().split(maxsplit=1)
-                if len(by_id.get(identifier, ())) != 4:
-                    raise ValueError(f"{path} needs a row 'id left top width height' with id {identifier}")
-                left, top, width, height = map(float, by_id[identifier])
-                boxes.update(dict.fromkeys(pictures.find(path, folder + "images"), (left, top, width, height)))
-    return boxes
+def read_pickled_images(tree: Tree, name: str, count: int, form: Form) -> Array:
+    content = read_pickle(tree, name)
+    with naming(tree.location / name):
+        if len(content) != count:
+            raise ValueError(f"it holds {len(content)} images for {count} file names")
+        return conform(content, form)
+
+
+def places(catalogue: Catalogue, index: Index) -> list[tuple[str, int]]:
+    """The index's pictures that are here, in its order, each with its place in it."""
+    found = []
+    kept = set(catalogue.pictures)
+    for place, key in enumerate(index.keys):
+        row = Row(index.name, None, key)
+        # CUB's segmentations/ repeats the names under images/.
+        candidates = catalogue.lookup.find(f"images/{key}") or catalogue.lookup.find(key)
+        if not candidates:
+            catalogue.problems.leave_out("Listed images that are missing", str(row))
+        if (picture := catalogue.only(candidates, row)) and picture in kept:
+            found.append((picture, place))
+    return found
