@@ -94,6 +94,9 @@ def test_arrays_are_not_read_without_their_annotations(tmp_path):
     np.savez(tmp_path / "set.npz", images=RGB, digit=np.arange(6))
     with pytest.raises(ValueError, match=r"digit\.npy.*name it 'labels'"):
         read_data(tmp_path / "set.npz")
+    np.savez(tmp_path / "set.npz", images=RGB, labels=np.arange(6), split=["train", "test"] * 3)
+    with pytest.raises(ValueError, match=r"split\.npy is not read"):
+        read_data(tmp_path / "set.npz")
     np.save(write(tmp_path / "other", {"captions.txt": "x\n" * 6}) / "images.npy", RGB)
     with pytest.raises(ValueError, match=r"captions\.txt cannot be paired"):
         read_data(tmp_path / "other")
@@ -121,6 +124,26 @@ def test_a_csv_row_of_pixels(tmp_path, header, columns, delimiter):
     for data in (read_data(tmp_path), read_data(tmp_path / "train.csv")):
         assert np.array_equal(data.images, GREY)
         assert np.array_equal(data.labels, parts["L"]) if "L" in columns else data.labels is None
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([["label", *PIXELS], ["NaN", *"1" * 64]], "row 1 has no label"),
+        ([["label", *PIXELS[1:]], "1" * 64], "not a square"),
+        ([PIXELS, "1" * 64, "1" * 63], "line 3 has 63 cells"),
+        ([PIXELS, ["0.5"] * 64], "line 2.*whole numbers"),
+    ],
+)
+def test_bad_rows_of_pixels(tmp_path, rows, message):
+    with pytest.raises(ValueError, match=message):
+        read_data(write(tmp_path, {"a.csv": "\n".join(map(",".join, rows))}))
+
+
+def test_a_preview_does_not_hide_the_arrays(tmp_path):
+    np.save(write(tmp_path, {"preview.png": 1}) / "images.npy", RGB)
+    with pytest.warns(UserWarning, match=r"not read.*preview\.png"):
+        assert np.array_equal(read_data(tmp_path).images, RGB)
 
 
 def test_a_npy_file_may_be_saved_over(tmp_path, monkeypatch):

@@ -35,6 +35,7 @@ def by_split(source, splits=("train", "val", "test")):
     [
         ("Set.token.txt", "a1.jpg#0\ta red bird\r\na1.jpg#1\tit sits\r\n\r\nb2.jpg#0\ta blue car\r\n"),
         ("results_2013.token", "a1.jpg#0 a red bird\na1.jpg#1 it sits\nb2.jpg#0 a blue car"),
+        ("Set.token.txt", '"a1.jpg#0","a red bird"\na1.jpg#1,it sits\nb2.jpg#0,"a blue car"'),
         ("captions.txt", "a1.jpg\ta red bird\na1.jpg\tit sits\nb2.jpg\ta blue car"),
         ("descriptions.txt", "a1 a red bird\na1 it sits\nb2 a blue car"),
         (
@@ -80,6 +81,12 @@ def test_flickr8k_as_it_ships(tmp_path):
 def test_stray_quotes_are_text(tmp_path, delimiter, texts):
     rows = [f"image{delimiter}comment", *(f"a.png{delimiter}{text}" for text in texts)]
     assert read_data(write(tmp_path, {"a.png": 1, "results.csv": "\n".join(rows)})).captions == [texts]
+
+
+def test_a_row_that_lacks_its_last_delimiter_is_named(tmp_path):
+    table = "image_name| comment_number| comment\na.jpg| 0| A dog sits .\na.jpg| 1   A dog runs ."
+    with pytest.warns(UserWarning, match=r"results\.csv, line 3"):
+        assert read_data(write(tmp_path, {"a.jpg": 1, "results.csv": table})).captions == [["A dog sits ."]]
 
 
 def test_karpathy_splits_override_cocos_folders(tmp_path):
@@ -147,6 +154,13 @@ def test_a_part_of_cub_is_read_with_one_line_about_the_rest(tmp_path):
     assert (values(data), data.embeddings.tolist()) == ([2], [[[1.0]]])
 
 
+def test_pickled_images_each_need_their_caption(tmp_path):
+    images = pickle.dumps(np.zeros((2, 4, 4, 3), np.uint8))
+    files = {"train/filenames.pickle": pickle.dumps(["a", "b"]), "train/4images.pickle": images, "text/b.txt": "x"}
+    with pytest.raises(ValueError, match=r"without a caption.*\n  a\.jpg"):
+        read_data(write(tmp_path, files))
+
+
 @pytest.mark.parametrize(
     "names",
     [
@@ -187,6 +201,7 @@ def test_files_that_give_the_split(tmp_path, files, labels):
     ("files", "expected", "labels"),
     [
         ({"train.jpg": 0, "test.jpg": 1, "a.jpg": 2, "b.jpg": 3}, [2, 3, 1, 0], None),
+        ({"README": "", "my_test/x_train/a.png": 0, "my_test/x_test/b.png": 1}, [0], None),
         ({"valid/a.png": 0, "invalid/b.png": 1}, [1, 0], ["invalid", "valid"]),
         ({"cat/a.png": 0, "dog/b.png": 1, "test/cat/c.png": 2}, [0, 1], ["cat", "dog"]),
         ({"trainA/a.png": 0, "trainB/a.png": 1, "testA/a.png": 2, "testB/a.png": 3}, [0, 1], ["a", "b"]),
@@ -221,6 +236,7 @@ def test_a_stray_picture_does_not_cost_the_labels(tmp_path):
         ({"pics/1.txt": "a red bird", "pics/2.txt": "a blue car"}, r"without an image.*\n  1\.txt"),
         ({"any.csv": "file,text\nx.jpg,one\ny.jpg,two"}, r"name no image.*\n  x\.jpg"),
         ({"any.token": "a1.jpg#0\tone".encode("utf-16")}, r"any\.token.*UTF-8"),
+        ({"any.token": "a1.jpg#0\tone\tchecked"}, "line 1 has more cells"),
         ({"metadata.parquet": "PAR1"}, r"with captions.*\n  metadata\.parquet"),
         ({"text_c10.zip": "PK"}, r"with captions.*\n  text_c10\.zip"),
         ({"imagelabels.mat": "MATLAB"}, r"with labels.*\n  imagelabels\.mat"),

@@ -13,6 +13,7 @@ from .arrays import to_numpy
 from .problems import printable, warn_about
 from .record import Array
 
+MISSING_CELLS = frozenset({"", "nan", "NaN", "null", "NULL", "#N/A", "<NA>"})  # as programs write an empty one
 _WHOLE_NUMBER = re.compile(r"(-?(?:0|[1-9][0-9]{0,17}))(?:[.,]0{1,2})?")  # spreadsheets save 3 as 3.0 or 3,00
 _SCIENTIFIC = re.compile(r"-?[0-9]([.,][0-9]+)?[eE]\+0[0-9]")  # or as 3.00E+00
 _SPACE = re.compile(r"(?:[\s\0]|\ufffd\ufffd)+")  # CUB has pairs of U+FFFD in place of some spaces

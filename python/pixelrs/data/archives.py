@@ -95,7 +95,7 @@ def _tar_as_zip(tar: File) -> File:
 
     def repack(file: BinaryIO) -> None:
         try:
-            with tar.open() as content, zipfile.ZipFile(file, "w") as target:
+            with zipfile.ZipFile(file, "w") as target:
                 _copy_members(content, target)
         except UnicodeEncodeError:
             raise _not_utf8(tar) from None
@@ -106,7 +106,8 @@ def _tar_as_zip(tar: File) -> File:
                 raise _damaged(tar, error) from None
             raise
 
-    return DiskFile(str(Entry([Path(tar.path).resolve()], tar.stamp(), ".zip").fill(repack)))
+    with tar.open() as content:
+        return DiskFile(str(Entry([Path(tar.path).resolve()], tar.stamp(), ".zip").fill(repack)))
 
 
 def _copy_members(tar: IO[bytes], target: zipfile.ZipFile) -> None:

@@ -29,8 +29,12 @@ def as_squares(rows: Array, shape: tuple[int, int, int]) -> Array:
     interleaved = rows.reshape(-1, *shape)
     if shape[2] == 1:
         return interleaved
-    planar = rows.reshape(-1, 3, *shape[:2]).transpose(0, 2, 3, 1)
+    planar = from_planes(rows, shape)
     return interleaved if _roughness(interleaved) < 0.8 * _roughness(planar) else planar
+
+
+def from_planes(rows: Array, shape: tuple[int, int, int]) -> Array:
+    return rows.reshape(-1, shape[2], *shape[:2]).transpose(0, 2, 3, 1)
 
 
 def _roughness(images: Array) -> float:

@@ -10,7 +10,7 @@ from .annotations import as_labels
 from .array_files import read_array
 from .arrays import conform, refuse_lone_image
 from .filenames import as_folder, base, parent, suffix, without_suffix, words
-from .flat import as_squares, image_shape, unflattened
+from .flat import from_planes, image_shape, unflattened
 from .form import Form
 from .pickles import read_pickle
 from .pixel_tables import read_pixel_table
@@ -119,6 +119,8 @@ def _one_class_each(tree: Tree, names: Sequence[str]) -> Iterator[Data]:
 
 def _check_unnamed(tree: Tree, names: Sequence[str], data: Data) -> None:
     """An integer or a string for each image is likely to be its label or caption."""
+    if splits := [name for name in names if {"split", "splits", "partition"}.intersection(words(name))]:
+        raise ValueError(f"the split in {some(splits)} is not read: save each split's arrays, as x_train and x_test")
     for name in names if data.labels is None and data.captions is None else ():
         array = np.empty(0)
         with suppress(ValueError):
@@ -146,7 +148,7 @@ def _batch(tree: Tree, name: str) -> Data:
         shape = image_shape(rows.shape[1])
         if shape is None:
             raise ValueError(f"its rows of {rows.shape[1]} values are no square images")
-        return Data(as_squares(rows, shape), labels)
+        return Data(from_planes(rows, shape), labels)
 
 
 def _concatenated(tree: Tree, parts: Iterable[Data]) -> Data:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from . import layouts, pixels, unread
@@ -10,15 +11,16 @@ from .archives import Archives
 from .checks import checked
 from .filenames import base, clean_name, is_archive, suffix
 from .form import Form
-from .layouts import sidecars
+from .layouts import delimited, sidecars
 from .packed import is_benchmark_file, is_packed, read_packed, read_pixel_tables
 from .pictures import picture_names, read_listed_pictures, read_pictures
 from .pixel_tables import is_pixel_table
 from .problems import naming, warn_about
-from .record import Reading
+from .record import Data, Reading
 from .splits import split_of_file
 from .tree import DiskFile, File, Tree, walk
 
+_MOST_PREVIEWS = 10  # pictures beside the arrays that are the set
 _BESIDE_THE_PICTURES = re.compile(r"annotations?|captions?|meta|splits?|.*_text", re.IGNORECASE)
 
 
@@ -28,7 +30,7 @@ def read_path(path: Path, split: str, form: Form, progress: bool) -> Reading:
             tree = Tree(path, walk(str(path)))
         elif is_archive(path.name) or suffix(path.name) == ".npz":
             tree = Tree(path, archives.members(DiskFile(str(path))))
-        elif suffix(path.name) in layouts.SUFFIXES and not _holds_pixels(path):
+        elif suffix(path.name) in layouts.SUFFIXES and not _holds_pixels(DiskFile(str(path))):
             return _read_table(path.absolute(), split, form, progress)
         else:
             tree = Tree(path.parent, _with_partners(path, path.name))
@@ -54,9 +56,12 @@ def read_paths(paths: Sequence[Path], split: str, form: Form, progress: bool) ->
         return _read_tree(tree, archives, split, form, progress)
 
 
-def _holds_pixels(path: Path) -> bool:
-    file = DiskFile(str(path))
-    return is_pixel_table(file) and not re.search(pixels.SUFFIX_PATTERN.encode(), file.read(2**16).lower())
+def _holds_pixels(file: File) -> bool:
+    """A table about pictures may have many columns of numbers too."""
+    if not is_pixel_table(file):
+        return False
+    start = file.read(2**16).decode("ascii", "ignore").lower()
+    return not (re.search(pixels.SUFFIX_PATTERN, start) or delimited.is_recognised("", start))
 
 
 def _with_partners(path: Path, name: str) -> Iterator[tuple[str, File]]:
@@ -81,26 +86,34 @@ def _read_table(path: Path, split: str, form: Form, progress: bool) -> Reading:
 
 def _read_tree(tree: Tree, archives: Archives, split: str, form: Form, progress: bool) -> Reading:
     shards = [name for name in tree.names if is_archive(name)]
-    is_indexed = any(base(name) == "filenames.pickle" for name in tree.names)
     if len(shards) > len(picture_names(tree)) and not any(map(is_packed, tree.names)):
         tree = archives.expanded(tree, shards)
     pictures = picture_names(tree)
-    if is_indexed or (pictures and not any(map(is_benchmark_file, tree.names))):
+    if any(base(name) == "filenames.pickle" for name in tree.names):
         return read_pictures(tree, split, form, progress)
-    warn_about(pictures, "not read, as the set has idx or CIFAR files")
+    if not pictures or any(map(is_benchmark_file, tree.names)):
+        warn_about(pictures, "not read, as the set has idx or CIFAR files")
+        return Reading(_read_arrays(tree, archives, split, form))
+    if len(pictures) <= _MOST_PREVIEWS:
+        with suppress(ValueError):  # there are no arrays of images
+            data = _read_arrays(tree, archives, split, form)
+            if len(data.images) > len(pictures):
+                warn_about(pictures, "not read, as the set's arrays hold more images")
+                return Reading(data)
+    return read_pictures(tree, split, form, progress)
+
+
+def _read_arrays(tree: Tree, archives: Archives, split: str, form: Form) -> Data:
     tree = archives.expanded(tree, [name for name in tree.names if suffix(name) == ".npz"])
     if names := [name for name in tree.names if is_packed(name)]:
         data = read_packed(tree, split)
-    elif names := [name for name, file in tree.files.items() if is_pixel_table(file)]:
+    elif names := [name for name, file in tree.files.items() if _holds_pixels(file)]:
         data = read_pixel_tables(tree, names, split)
     else:
         raise unread.nothing_to_read(tree)
-    has = {
-        "captions": data.captions,
-        "labels": data.labels,
-        "splits": next(filter(None, map(split_of_file, names)), None),
-    }
-    others = sorted(tree.files.keys() - names)
-    unread.check_beside_arrays(tree, others, [kind for kind, values in has.items() if values is None])
+    lacking = [kind for kind, values in {"captions": data.captions, "labels": data.labels}.items() if values is None]
+    if not any(map(split_of_file, names)):
+        lacking.append("splits")
+    unread.check_beside_arrays(tree, sorted(tree.files.keys() - names), lacking)
     with naming(tree.location):
-        return Reading(checked(data, form))
+        return checked(data, form)

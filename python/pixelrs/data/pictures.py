@@ -53,9 +53,9 @@ def _read_indexed(tree: Tree, index: stackgan.Index, form: Form, progress: bool)
     pictures = picture_names(tree)
     pickled = None if pictures else stackgan.pickled_images(tree, index, form)
     catalogue = Catalogue(tree, [f"{key}.jpg" for key in index.keys] if pickled else pictures)
-    catalogue.is_published = not pickled
     catalogue.reports_orphans = False  # the other split's captions have no picture here
     layouts.annotate(catalogue)
+    catalogue.is_published = not pickled  # pickled images are read whole, so each needs its caption
     places = stackgan.places(catalogue, index)
     names = [name for name, _ in places]
     if not names:

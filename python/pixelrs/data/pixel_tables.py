@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from .annotations import labels_from_text
+from .annotations import MISSING_CELLS, labels_from_text
 from .filenames import suffix
 from .flat import as_squares, image_shape
 from .problems import naming
@@ -19,6 +19,7 @@ from .tree import File
 
 _LEAST_PIXELS = 9
 _NUMBERS = re.compile(rf"""([,;\t|])(?:[ "]*\d+(?:\.\d*)?(?:e\+\d+)?[ "]*(?:\1|\r|$)){{{_LEAST_PIXELS - 1}}}""", re.M)
+_LABEL = re.compile(r"labels?|class|category|target|y", re.IGNORECASE)
 _ROW_NUMBER = re.compile(r"|id|index|unnamed:?\s*\d*")
 
 
@@ -34,8 +35,13 @@ def read_pixel_table(file: File) -> Data:
         has_header = _is_header(first)
         start = _start(first) if has_header else 0
         width = len(first) - start
-        if not (image_shape(width) or image_shape(width - 1)):
+        names_label = has_header and any(_LABEL.fullmatch(cell.strip()) for cell in first)
+        has_label = names_label or not image_shape(width)
+        shape = image_shape(width - has_label)
+        if shape is None:
             raise ValueError(f"its {width} columns are not a square grey or RGB image, with or without a label")
+        if names_label and not any(_LABEL.fullmatch(first[end].strip()) for end in (start, -1)):
+            raise ValueError("its label must come before or after the pixels")
         ends: tuple[list[str], list[str]] = [], []  # either may be the label
 
         def inner_values() -> Iterator[bytes]:
@@ -48,18 +54,17 @@ def read_pixel_table(file: File) -> Data:
                     yield _whole_numbers(cells[start + 1 : -1]).tobytes()
 
         inner = joined(inner_values()).view(np.int32).reshape(-1, width - 2)
-        label = None if image_shape(width) else _label_end(first[start:] if has_header else None, ends)
+        label = _label_end(first[start:] if has_header else None, ends) if has_label else None
         before, after = ([] if end == label else [_whole_numbers(ends[end])[:, None]] for end in (0, 1))
         pixels = np.hstack([*before, inner, *after])
-        shape = image_shape(pixels.shape[1])
-        assert shape is not None
-        if label is not None and not all(ends[label]):
-            raise ValueError(f"row {ends[label].index('') + 1} has no label")
+        for row, cell in enumerate([] if label is None else ends[label], 1):
+            if cell in MISSING_CELLS:
+                raise ValueError(f"row {row} has no label")
         return Data(as_squares(pixels, shape), None if label is None else labels_from_text(ends[label]))
 
 
 def _delimiter(file: File) -> str | None:
-    """From a run of numbers near the start. A table of file names may have such a run too."""
+    """From a run of numbers near the start."""
     match = _NUMBERS.search(file.read(2**20).replace(b"\0", b"").decode("ascii", "ignore"))
     return match[1] if match else None
 

@@ -1,6 +1,7 @@
 """Telling train, test and validation files apart by their names, with the Hugging Face Hub's keywords."""
 
 import functools
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -51,8 +52,9 @@ def other_words(part: str) -> str:
 def splits_by_folder(pictures: Sequence[str]) -> dict[str, str]:
     """Each picture's split, where folders or archives divide the pictures. Some may be in none."""
     folders = {parent(name) for name in pictures}
-    named = {folder: part for folder in folders if (part := _outermost(folder, split_named))}
-    worded = {folder: part for folder in folders if (part := _outermost(folder, split_within))}
+    shared = len(posixpath.commonpath(list(folders) or [""]))  # what holds every picture divides none
+    named = {folder: part for folder in folders if (part := _outermost(folder[shared:], split_named))}
+    worded = {folder: part for folder in folders if (part := _outermost(folder[shared:], split_within))}
     splits = {folder: split_named(part) for folder, part in named.items()}
     is_most = 2 * sum(parent(name) in worded for name in pictures) > len(pictures)
     if worded != named and _are_splits(set(worded.values()), is_most):

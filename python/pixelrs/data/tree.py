@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, Protocol
 
@@ -15,7 +15,7 @@ _SYSTEM_NAMES = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", 
 _EXCERPT_BYTES = 2**16
 
 
-class File(Protocol):
+class File(Hashable, Protocol):
     @property
     def path(self) -> str:
         """An archive's member has the archive's path, then its own."""

@@ -28,7 +28,7 @@ ONE_LINERS = {
 _SHEETS = (".xlsx", ".xls", ".ods", ".parquet", ".arrow")
 _BINARY = (*_SHEETS, *ONE_LINERS, ".npy", ".npz", ".t7", ".7z", ".rar")
 _TEXT = (*SUFFIXES, ".caption", ".xml", ".yaml", ".yml", ".ndjson", ".tab", ".psv", ".lst", ".list", ".dat")
-_BY_NAME = {"captions": "caption", "labels": "label|^y[-_.]", "splits": "split|partition"}
+_BY_NAME = {"captions": r"caption|descriptions|\.token\b", "labels": "label|^y[-_.]", "splits": "split|partition"}
 _ADVICE = "Put them in a metadata.csv with the columns file_name and text, label or split; or pass the images alone"
 
 
@@ -65,7 +65,7 @@ def check_beside_pictures(catalogue: Catalogue, lacking: Collection[str]) -> Non
             catalogue.problems.add(f"Files with {kind} in a form that is not read. {_ADVICE}", name)
         if kinds:
             orphans.pop(name, None)
-        elif names_pictures or suffix(name) in (".csv", ".tsv", ".jsonl", *_SHEETS):
+        elif names_pictures or suffix(name) in (".csv", ".tsv", ".jsonl", *_SHEETS) or not catalogue.tree.size(name):
             doubtful.append(name)
     _check_orphans(catalogue, list(orphans))
     if catalogue.problems.is_fatal:
@@ -132,7 +132,11 @@ def _content(catalogue: Catalogue, name: str, lacking: Collection[str]) -> tuple
     lines = catalogue.tree.excerpt(name).splitlines()
     about = lines if is_namesake else list(_lines_about_pictures(catalogue, lines))
     is_markup = suffix(name) in (".json", ".xml", ".yaml", ".yml")
-    if about and is_markup and re.search(r"caption|conversations", "\n".join(lines), re.IGNORECASE):
+    if (
+        about
+        and is_markup
+        and re.search(r"caption|descriptions|sentences|conversations", "\n".join(lines), re.IGNORECASE)
+    ):
         kinds.add("captions")
     if about and not is_markup and 2 * sum(map(is_prose, about)) > len(about):
         kinds.add("captions")

@@ -30,9 +30,7 @@ def annotate_from(catalogue: Catalogue, table: str) -> None:
     catalogue.add(_rows(catalogue, table))
     listed = set(catalogue.listed)
     cub.read(catalogue)
-    if split_of_file(table):
-        catalogue.splits = {} if len(set(catalogue.splits.values())) < 2 else catalogue.splits
-    else:
+    if not split_of_file(table):
         for name in filter(lists.is_split_list, catalogue.unread_files()):
             if _is_recognised(catalogue, name):
                 catalogue.add(_rows(catalogue, name), is_named=False)

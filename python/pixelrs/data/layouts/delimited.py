@@ -8,18 +8,18 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from ..annotations import MISSING_CELLS
 from ..catalogue import Catalogue, Row
 from ..pixels import SUFFIX_PATTERN
 from .tables import Columns, Record, rows_of
 
-DELIMITERS = ",;\t|"
+_DELIMITERS = ",;\t|"
 _OFTEN_UNQUOTED = "\t|"
 _HEADER_WITHIN = 50  # lines
 _LONGEST_HEADER = 2**16  # characters
 _HEADER_HINT = re.compile(r"file|path|im(a?g|age)|id|name|key", re.IGNORECASE)
-_MISSING = frozenset({"nan", "NaN", "null", "NULL", "#N/A", "<NA>"})  # as programs write an empty cell
 
 
 class _Header(NamedTuple):
@@ -62,7 +62,7 @@ def _find_header(name: str, text: str) -> _Header | None:
     """Lines above it are a title, which may itself be a word such as "Images"."""
     found = []
     for number, line in enumerate(islice(io.StringIO(text[:_LONGEST_HEADER], newline=""), _HEADER_WITHIN), 1):
-        for delimiter in DELIMITERS if _HEADER_HINT.search(line) else "":
+        for delimiter in _DELIMITERS if _HEADER_HINT.search(line) else "":
             columns = Columns(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []), name)
             if columns.file and columns.has_annotations():
                 return _Header(number, delimiter, columns)
@@ -74,7 +74,7 @@ def _find_header(name: str, text: str) -> _Header | None:
 def _split(text: str, header: _Header, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
     """Each row below the header, with the line on which it begins."""
     lines = islice(io.StringIO(text, newline=""), header.line, None)
-    quoting = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True, quoting=quoting)
     # Two stray quotes make one cell of all the rows between them.
     delimiter = re.escape(header.delimiter)
@@ -94,9 +94,9 @@ def _split(text: str, header: _Header, is_quoted: bool) -> Iterator[tuple[int, l
 def _value(cell: str) -> object:
     """A list of strings may be written as JSON, or as pandas writes it."""
     text = cell.strip()
-    if text in _MISSING:
+    if text in MISSING_CELLS:
         return ""
-    if re.match(r"""\[\s*(["']|\]$)""", text):
+    if text.startswith("[") and re.match(r"""\[\s*(["']|\]$)""", text):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 if isinstance(parsed := parse(text), list):

@@ -1,5 +1,6 @@
 """Labels from the names of folders, where those are neither splits nor shards."""
 
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,7 +30,8 @@ def class_folders(pictures: Sequence[str], splits: Mapping[str, str], has_captio
 
 def _without_splits(splits: Mapping[str, str | None]) -> dict[str, list[str]]:
     """Each folder's path. What several splits say alike is kept: `cats_train` and `cats_test` give `cats`."""
-    paths = {folder: folder.split("/") if folder else [] for folder in splits}
+    wrapper = len(posixpath.commonpath(list(splits)))
+    paths = {folder: [part for part in folder[wrapper:].split("/") if part] for folder in splits}
     places = {}
     splits_by_rest = defaultdict(set)
     for folder, split in splits.items():

@@ -7,14 +7,14 @@ import io
 import re
 from collections.abc import Iterator
 
-from ..annotations import is_prose
+from ..annotations import MISSING_CELLS, is_prose
 from ..catalogue import Catalogue, Row
 from ..filenames import base, parent, suffix, without_suffix
 from ..pixels import SUFFIX_PATTERN
 from ..splits import split_within
 from .tables import Columns, Record, rows_of, subject
 
-_NUMBERED = re.compile(rf"^[ \t]*(\S[^\t\n]*?{SUFFIX_PATTERN}[.\d]*|[^\s#]+)#\d+(?:[\t ,;|]+|$)", re.I | re.M)
+_NUMBERED = re.compile(rf'"?([^\t]+?{SUFFIX_PATTERN}[.\d]*|[^\s#]+)#\d+"?(?:[\t ,;|]+|$)', re.IGNORECASE)
 _NAME = re.compile(rf"([^\t]+?{SUFFIX_PATTERN}|[^\t]+(?=\t)|\S+)(?:\s+|$)", re.IGNORECASE)
 _SAMPLED = 2**16  # characters
 
@@ -50,7 +50,7 @@ def rows(catalogue: Catalogue, name: str, text: str) -> Iterator[Row]:
     column = subject(name) or _column_of([rest for _, (_, rest) in parts])
     if column == "split" and _split_of(name):  # train_split.txt is a list of the training pictures
         column = _column_of([rest for _, (_, rest) in parts])
-    records: list[Record] = [(number, (written, _cell(column, rest))) for number, (written, rest) in parts]
+    records: list[Record] = [(number, (written, _cell(column, number, rest))) for number, (written, rest) in parts]
     return rows_of(catalogue, name, Columns(["file", column], name), records)
 
 
@@ -70,7 +70,7 @@ def _is_numbered(lines: list[str]) -> bool:
 def _numbered_rows(catalogue: Catalogue, name: str, lines: list[tuple[int, str]]) -> Iterator[Row]:
     for number, line in lines:
         if (match := _NUMBERED.match(line)) and line[match.end() :]:
-            yield Row(name, number, match[1], [line[match.end() :]])
+            yield Row(name, number, match[1], [_caption(number, line[match.end() :])])
         else:
             catalogue.problems.leave_out("Lines without a name and a caption", f"{name}, line {number}")
 
@@ -89,8 +89,20 @@ def _column_of(rests: list[str]) -> str:
     return "label" if all(re.fullmatch(r"\S+|\D.*", rest) for rest in rests) else ""
 
 
-def _cell(column: str, rest: str) -> str:
-    return rest.partition("\t")[0] if column == "label" else rest
+def _cell(column: str, line: int, rest: str) -> str:
+    if column == "caption":
+        return _caption(line, rest)
+    label = rest.partition("\t")[0]
+    return "" if label in MISSING_CELLS else label
+
+
+def _caption(line: int, rest: str) -> str:
+    """A spreadsheet puts some cells in quotes. Other quotes are text."""
+    if quoted := re.fullmatch(r'"\s*+((?:[^"]|"")++)"', rest):
+        return quoted[1].replace('""', '"')
+    if "\t" in rest:
+        raise ValueError(f"line {line} has more cells than a name and a caption: add a header that names them")
+    return rest
 
 
 def _by_folder(catalogue: Catalogue, written: list[str]) -> dict[str, list[str]]:

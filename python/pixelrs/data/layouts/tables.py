@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from ..annotations import is_prose, tidy
 from ..catalogue import Catalogue, Row
 from ..filenames import base, suffix, without_suffix, words
-from ..splits import split_named
+from ..splits import split_named, split_of_file
 
 Record: TypeAlias = tuple[int | None, Sequence[Any]]  # its line, and a cell for each column
 
@@ -68,7 +68,7 @@ class Columns:
         for index in self.other_captions:
             values = [cells[index] for _, cells in records if not _is_missing(cells[index])]
             is_text = all(isinstance(value, str | list) for value in values)
-            if not self.captions and is_text and 2 * len(values) > len(records):
+            if not self.captions and is_text and 2 * len(values) >= len(records):
                 self.captions = [index]
         self.split = [
             index
@@ -106,6 +106,9 @@ class Columns:
 
 def rows_of(catalogue: Catalogue, name: str, columns: Columns, records: Sequence[Record]) -> Iterator[Row]:
     columns.settle(records)
+    for index in [*columns.captions[:1], *columns.label[:1]] if split_of_file(name) in (None, "train") else ():
+        if records and all(_is_missing(cells[index]) for _, cells in records):
+            catalogue.problems.leave_out("Empty columns", f"{columns.header[index]} (in {name})")
     others = columns.others()
     if columns.label or columns.captions:
         others = [index for index in others if records and is_prose(str(records[0][1][index]))]
