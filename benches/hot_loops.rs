@@ -14,7 +14,7 @@ use pixelrs::pixelcnn::recipe::Options;
 use pixelrs::random::{self, Purpose};
 use pixelrs::sample::{Drawing, Request, Sampler};
 use pixelrs::stackgan::augmentation::Augmentation;
-use pixelrs::stackgan::{self, config::Text};
+use pixelrs::stackgan::{self, config::Size, recipe::Scale};
 use pixelrs::train::{Recipe, Run, Shard, Trainer};
 use tch::{Device, Kind, Tensor};
 
@@ -78,12 +78,13 @@ fn conditioning_augmentation(criterion: &mut Criterion) {
     let options = stackgan::recipe::Options {
         arch,
         recipe,
-        size: 64,
+        size: Size::Square(64),
+        flip: None,
         augment: true,
         colour_consistency: None,
         matching_weight: None,
     };
-    let (config, rng) = (options.config(Text::None), &mut random::stream(0, Purpose::Step, 0));
+    let (config, rng) = (options.config(Scale::Large), &mut random::stream(0, Purpose::Step, 0));
     let build = |scope: &Scope| Augmentation::new(scope, &config, 1024, Init::normal(0.02));
     let (augmentation, _) = Params::build(Source::Seed(0), Device::Cpu, build).unwrap();
     let embeddings = random::normal(rng, &[64, 1024]);

@@ -12,7 +12,7 @@ use crate::backend::memory::values;
 use crate::error::{Error, Result, ensure, invalid};
 use crate::nn::params::Tensors;
 
-pub const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 2;
 
 pub struct Checkpoint {
     pub kind: String,
@@ -68,8 +68,8 @@ impl Checkpoint {
         };
         let version = field("pixelrs_format")?;
         ensure!(
-            *version == FORMAT_VERSION.to_string(),
-            "it has format version {version}, and this release reads version {FORMAT_VERSION}; upgrade pixelrs"
+            version.parse().is_ok_and(|version: u32| (1..=FORMAT_VERSION).contains(&version)),
+            "it has format version {version}, and this release reads up to version {FORMAT_VERSION}; upgrade pixelrs"
         );
         let mut tensors = Tensors::new();
         for (name, view) in SafeTensors::deserialize(bytes).map_err(damaged)?.iter() {

@@ -15,6 +15,7 @@ pub mod optim;
 
 pub mod train;
 
+pub mod features;
 pub mod text;
 
 pub mod pixelcnn;

@@ -60,6 +60,11 @@ _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
         "A text file with one caption for each image. By default, those that come with DATA. StackGAN also takes "
         'a .npy file of embeddings, or "none".',
     ),
+    "features": (
+        lambda text: text != "none" and text,
+        "NAME|FILE|none",
+        "The frozen network that the discriminator reads: a timm name or its weights. By default EfficientNet-Lite0.",
+    ),
     "text_encoder": (
         str,
         "NAME|MODEL",
@@ -108,10 +113,9 @@ def options_of(trainer: Callable[..., Any]) -> list[click.Option]:
             settings |= {"type": _Parsed(parse, placeholder), "metavar": placeholder, "help": text}
         elif default is None:
             kinds = get_args(parameter.annotation)
-            settings["type"] = int if int in kinds else float if float in kinds else click.Path()
-        elif type(default) is not bool and isinstance(default, int):
-            settings["type"] = int  # click does not infer it from a subclass
-        spelling = f"--{flag}/--no-{flag}" if isinstance(default, bool) else f"--{flag}"
+            settings["type"] = next((kind for kind in (int, float, bool) if kind in kinds), str)
+        is_switch = isinstance(default, bool) or settings.get("type") is bool
+        spelling = f"--{flag}/--no-{flag}" if is_switch else f"--{flag}"
         options.append(click.Option([spelling], **settings))
     return options
 

@@ -83,7 +83,7 @@ def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> G
     if kind["kind"] == "caption":
         return as_texts(condition)
     if kind["kind"] == "classes":
-        return _class_indices(condition, kind["labels"])
+        return class_indices(condition, kind["labels"])
     array = as_floats(condition, "the condition")
     if kind["kind"] == "vector":
         return array[None] if array.ndim == 1 else array
@@ -104,7 +104,7 @@ def _as_array(values: object) -> Array:
         raise ValueError(f"the conditions must all have one shape ({error})") from None
 
 
-def _class_indices(condition: Any, classes: list[Any]) -> Array:
+def class_indices(condition: Any, classes: list[Any]) -> Array:
     """A number and its digits name the same class. Where no name is a number, classes also answer to their place."""
     array = _as_array(condition)
     labels = as_labels(array[None], 1) if array.ndim == 0 else as_labels(condition, len(array))

@@ -14,10 +14,15 @@ from .data.record import Array
 Metrics = dict[str, Any]
 
 MODEL_FILE = "model.safetensors"
+BUNDLED_NAME = "flowers"
+BUNDLED = Path(__file__).parent / "models" / f"{BUNDLED_NAME}.safetensors"
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> tuple[native.Checkpoint, Path]:
-    """From a model's file, or from a run folder."""
+    """From a model's file, a run folder, or the bundled model's name."""
+    # A folder of pictures may well have that name. A model or a run of that name comes first.
+    if path == BUNDLED_NAME and not Path(path).is_file() and not Path(path, MODEL_FILE).exists():
+        path = BUNDLED
     path = Path(path).expanduser()
     if path.is_dir():
         if not (path / MODEL_FILE).exists():

@@ -2,15 +2,19 @@
 
 import inspect
 import json
+import os
 import shlex
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import click
+import numpy as np
 
 from . import __version__, loading
+from ._arguments import cuda_index, seed_or_random
 from ._cli_options import options_of
 from ._progress import say
 from ._training.folder import RESUME_ADVICE, default_folder
@@ -103,35 +107,59 @@ train.add_command(_training_command(StackGAN.KIND, train_stackgan))
 @click.option("--temperature", type=float, help="PixelCNN: below 1 favours likely values.")
 @click.option("--top-k", type=int, help="PixelCNN: draws from this many likeliest values.")
 @click.option("--stage", type=int, help="StackGAN: 0 gives the 64-pixel sketch.")
+@click.option("--stages", is_flag=True, help="StackGAN: shows each image's stages side by side.")
+@click.option("--truncation", type=float, help="StackGAN: below 1 gives more typical and less varied images.")
+@click.option(
+    "--walk",
+    type=click.IntRange(2),
+    metavar="FRAMES",
+    help="StackGAN: a loop through the captions or labels, or through -n noises, with this many frames between two.",
+)
 @click.option("--scale", type=click.IntRange(1, 64), default=1, help="Enlarges each pixel this many times.")
 @_device
-@click.option("-o", "--out", required=True, type=click.Path(dir_okay=False), help="The picture to write.")
+@click.option("-o", "--out", required=True, help="The picture or animation to write, or FOLDER/ for a file each.")
 def sample(
     path: str | None,
     captions: tuple[str, ...],
     labels: tuple[str, ...],
     n: int | None,
+    stages: bool,
+    walk: int | None,
     scale: int,
     device: str,
     out: str,
     **drawing: Any,
 ) -> None:
-    """Draws images into one picture.
+    """Draws images into one picture, an animation, or a folder.
 
-    MODEL is a model's file or its run folder; by default the bundled StackGAN, which draws flowers.
+    MODEL is a model's file or its run folder; by default "flowers", the bundled StackGAN.
     """
     if path and " " in path and not captions and not Path(path).expanduser().exists():
         raise click.UsageError(f"there is no model at {path!r}; text to draw goes after --caption")
-    is_bundled = path is None and device == "auto"
-    model = loading.bundled() if is_bundled else loading.load(path or loading.BUNDLED, device=device)
+    model = loading.load(path, device=device) if path else loading.bundled(cuda_index(device))
     if not isinstance(model, PixelCNN | StackGAN):
         raise ValueError(f"{path} is of kind {model.KIND}, and only a pixelcnn or a stackgan can be sampled")
     drawing = {name: value for name, value in drawing.items() if value is not None}
     for name in drawing.keys() - inspect.signature(model.sample).parameters.keys():
         raise click.UsageError(f"a {model.KIND} takes no --{name.replace('_', '-')}")
-    _draw(model, _conditions(model, list(captions), list(labels)), n, drawing).save(
-        out, n if n and n > 1 and len(captions + labels) > 1 else None, scale=scale
-    )
+    conditions = _conditions(model, list(captions), list(labels))
+    if not stages and not walk:
+        images = _draw(model, conditions, n, drawing)
+    elif not isinstance(model, StackGAN):
+        raise click.UsageError(f"a {model.KIND} takes no --{'walk' if walk else 'stages'}")
+    elif "stage" in drawing or (stages and walk):
+        raise click.UsageError("give one of --stage, --stages and --walk")
+    elif walk:
+        images = _walk(model, conditions, n, walk, **drawing)
+    else:
+        images = model.stages(conditions or None, n=n or 1, **drawing)
+
+    if out.endswith(("/", os.sep)) or Path(out).expanduser().is_dir():
+        images.save_each(out, scale=scale)
+    elif walk:
+        images.save_animation(out, scale=scale)
+    else:
+        images.save(out, n if n and n > 1 and len(conditions) > 1 and not stages else None, scale=scale)
     click.echo(out)
 
 
@@ -154,6 +182,23 @@ def _draw(model: PixelCNN | StackGAN, conditions: list[str], n: int | None, draw
     if conditions:
         return model.sample(None, [each for each in conditions for _ in range(n or 1)], **drawing)
     return model.sample(n, **drawing)
+
+
+def _walk(
+    model: StackGAN, conditions: list[str], n: int | None, frames: int, seed: int | None = None, truncation: float = 1.0
+) -> Images:
+    """Several conditions share one noise, unless `n` asks for more stops."""
+    prompts = conditions or model.classes or [None]
+    first_seed = seed_or_random(seed)
+    noises = n or (1 if len(prompts) > 1 else 2)
+    stops = [
+        (prompts[at % len(prompts)], (first_seed + at % noises) % 2**64) for at in range(max(noises, len(prompts)))
+    ]
+    legs = [
+        model.interpolate(first, second, steps=frames + 1, seeds=(start, end), truncation=truncation)[:-1]
+        for (first, start), (second, end) in pairwise([*stops, stops[0]])
+    ]
+    return Images(np.concatenate(legs))
 
 
 @main.command(epilog=_DATA_HELP)

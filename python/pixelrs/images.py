@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import DTypeLike
 from PIL import Image
 
-from ._arguments import whole
+from ._arguments import number, whole
 from .data import as_images
 from .data.record import Array
 
+ANIMATION_SUFFIXES = (".gif", ".webp", ".png", ".apng")
 _GAP = 2
 
 
@@ -74,6 +75,29 @@ class Images:
             raise ValueError(f"cannot tell the picture format of {str(path)!r}: end it in .png or .jpg")
         path.parent.mkdir(parents=True, exist_ok=True)
         picture.save(path, compress_level=3)  # of a PNG: about a tenth larger than the default, in under half the time
+
+    def save_each(self, folder: str | os.PathLike[str], *, scale: int = 1) -> list[Path]:
+        """Writes one PNG for each image, and returns their paths. Their numbers follow any in `folder` already."""
+        folder = Path(folder).expanduser()
+        scale = whole("scale", scale, 1, 64)
+        folder.mkdir(parents=True, exist_ok=True)
+        first = max((int(path.stem) + 1 for path in folder.glob("*.png") if path.stem.isdecimal()), default=0)
+        paths = [folder / f"{first + index:05}.png" for index in range(len(self))]
+        for index, path in enumerate(paths):
+            self[index : index + 1].save(path, scale=scale)
+        return paths
+
+    def save_animation(self, path: str | os.PathLike[str], *, fps: float = 12, scale: int = 1) -> None:
+        """Writes the images as the frames of a looping GIF, WebP or PNG."""
+        path = Path(path).expanduser()
+        if path.suffix.lower() not in ANIMATION_SUFFIXES:
+            raise ValueError(f"cannot tell the animation format of {str(path)!r}: end it in .gif, .webp or .png")
+        if len(self) == 0:
+            raise ValueError("there are no images to show")
+        milliseconds = round(1000 / number("fps", fps))
+        first, *rest = (self[index : index + 1].grid(scale=scale) for index in range(len(self)))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        first.save(path, save_all=True, append_images=rest, duration=milliseconds, loop=0)
 
     def _repr_png_(self) -> bytes:
         file = io.BytesIO()

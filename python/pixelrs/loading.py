@@ -2,11 +2,10 @@
 
 import functools
 import os
-from pathlib import Path
 from typing import Any
 
-from ._arguments import Device, cuda_index
-from ._model import read_checkpoint
+from ._arguments import Device, cuda_index, device_name
+from ._model import BUNDLED, read_checkpoint
 from .autoencoder import Autoencoder
 from .images import Images
 from .pixelcnn import PixelCNN
@@ -14,11 +13,13 @@ from .stackgan import StackGAN
 from .text import TextEncoder
 
 _KINDS = {kind.KIND: kind for kind in (PixelCNN, Autoencoder, TextEncoder, StackGAN)}
-BUNDLED = Path(__file__).parent / "models" / "flowers.safetensors"
 
 
 def load(path: str | os.PathLike[str], *, device: Device = "auto") -> Any:
-    """Opens a `PixelCNN`, `Autoencoder`, `TextEncoder` or `StackGAN`, from its file or its run folder."""
+    """Opens a `PixelCNN`, `Autoencoder`, `TextEncoder` or `StackGAN`, from its file or its run folder.
+
+    "flowers" is the bundled StackGAN.
+    """
     cuda = cuda_index(device)
     checkpoint, file = read_checkpoint(path)
     kind = checkpoint.kind()
@@ -31,19 +32,30 @@ def load(path: str | os.PathLike[str], *, device: Device = "auto") -> Any:
 
 
 @functools.cache
-def bundled() -> StackGAN:
-    model: StackGAN = load(BUNDLED)
+def bundled(cuda: int | None) -> StackGAN:
+    model: StackGAN = load(BUNDLED, device=device_name(cuda))
     return model
 
 
 def sample_stackgan(
-    caption: object, *, model: StackGAN | str | os.PathLike[str] | None = None, n: int = 1, seed: int | None = None
+    caption: object,
+    *,
+    model: StackGAN | str | os.PathLike[str] | None = None,
+    n: int = 1,
+    seed: int | None = None,
+    truncation: float = 1.0,
+    device: Device = "auto",
 ) -> Images:
     """Draws `n` images of one caption, or of each in a list. The default model is the bundled one, of flowers.
 
     >>> sample_stackgan("this flower has large purple petals").save("flower.png")
     """
-    opened = bundled() if model is None else load(model) if isinstance(model, str | os.PathLike) else model
+    if model is None:
+        opened = bundled(cuda_index(device))
+    else:
+        opened = load(model, device=device) if isinstance(model, str | os.PathLike) else model
     if not isinstance(opened, StackGAN):
         raise TypeError(f"model must be a StackGAN or the path of one, not a {type(opened).__name__}")
-    return opened.sample(caption, n=n, seed=seed)
+    if device != "auto" and opened._cuda != cuda_index(device):
+        opened = opened._rebuilt(opened.config, cuda_index(device))
+    return opened.sample(caption, n=n, seed=seed, truncation=truncation)

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from .data.record import Array
 
-DEFAULT_EXTRACTOR = "resnet18.a1_in1k"
+# Classifiers rate a blob of the right texture as highly as a photograph (Stein et al. 2023), and training reads one.
+DEFAULT_EXTRACTOR = "vit_small_patch14_dinov2.lvd142m"
 STANDARD_EXTRACTOR = "inception-v3-compat"  # the 2015 TensorFlow weights, on which FID is defined
 LEAST_IMAGES = 4  # two for each half of the Inception score and of caption retrieval
 
 _PART = 1000  # images in each subset of the kernel distance, and at least in each split of a large Inception score
-_RIVALS = 99  # wrong captions that an image's own competes with
-_RIDGE = 0.1  # of the mean eigenvalue of the features' Gram matrix
+_NEIGHBOURS = 5
+_SELF_SUPERVISED_SIDE = 224  # DINOv2's own 518 pixels take five times as long
 
 
 @dataclass(frozen=True)
@@ -91,12 +91,14 @@ def _timm(name: str, device: str) -> Extractor:
 
     if not timm.is_model(name):
         raise ValueError(f"extractor={name!r} is neither 'inception' nor a timm model such as {DEFAULT_EXTRACTOR!r}")
-    model: Any = timm.create_model(name, pretrained=True).to(device).eval()
+    sized: dict[str, Any] = {"img_size": _SELF_SUPERVISED_SIDE} if "dinov2" in name else {}
+    model: Any = timm.create_model(name, pretrained=True, **sized).to(device).eval()
     settings = model.pretrained_cfg
+    size = (_SELF_SUPERVISED_SIDE,) * 2 if sized else settings["input_size"][1:]
     mean, spread = (torch.tensor(settings[key], device=device).view(3, 1, 1) for key in ("mean", "std"))
 
     def network(images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        resized = nn.functional.interpolate(images / 255, settings["input_size"][1:], mode="bilinear", antialias=True)
+        resized = nn.functional.interpolate(images / 255, size, mode="bilinear", antialias=True)
         maps = model.forward_features((resized - mean) / spread)
         features: Tensor = model.forward_head(maps, pre_logits=True)
         return (features, model.forward_head(maps)) if model.num_classes else features
@@ -136,42 +138,14 @@ def image_scores(real: Tensor, generated: Tensor, logits: Tensor | None, is_stan
             inception = InceptionScore(extracted, splits=min(10, max(2, count // _PART)))
             inception.update(logits)
             scores["inception_score"] = inception.compute()[0]
-    return {name: float(score) for name, score in scores.items()}
+    return {name: float(score) for name, score in scores.items()} | {"coverage": _coverage(real, generated)}
 
 
-def retrieval_scores(real: Tensor, generated: Tensor, embeddings: Array) -> dict[str, float]:
-    """How often an image picks its own caption from among 99 others, or from all of them if there are fewer.
-
-    Row `k` of each argument belongs to one caption. The judge owes nothing to the GAN: it is a ridge regression from
-    real images' features to their embeddings, fitted on each half of the rows in turn and used on the other.
-    """
-    unique, inverse = np.unique(embeddings, axis=0, return_inverse=True)
-    if len(unique) < 2:
-        return {}
-    owners, captions = torch.from_numpy(inverse.ravel()), torch.from_numpy(unique).double()
-    captions = nn.functional.normalize(captions - captions[owners].mean(0))
-    halves = torch.from_numpy(np.random.default_rng(0).permutation(len(real))).chunk(2)
-    wins = {"r_precision": 0.0, "r_precision_real": 0.0}
-    for fitted, held in (halves, halves[::-1]):
-        centre = real[fitted].mean(0)
-        weights = _ridge(real[fitted] - centre, captions[owners[fitted]])
-        for name, features in zip(wins, (generated, real), strict=True):
-            for rows in torch.split(held, 256):
-                wins[name] += _expected_wins((features[rows] - centre) @ weights @ captions.T, owners[rows])
-    chance = 1 / min(_RIVALS + 1, len(captions))
-    return {name: total / len(real) for name, total in wins.items()} | {"r_precision_chance": chance}
-
-
-def _ridge(inputs: Tensor, targets: Tensor) -> Tensor:
-    gram = inputs.T @ inputs
-    gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-12)
-    weights: Tensor = torch.linalg.solve(gram, inputs.T @ targets)
-    return weights
-
-
-def _expected_wins(scores: Tensor, owners: Tensor) -> float:
-    """Sums, over rows of `[N, captions]`, the exact chance that the own caption beats rivals drawn at random."""
-    beaten = (scores < scores.gather(1, owners[:, None])).sum(1, keepdim=True)
-    others = scores.shape[1] - 1
-    drawn = torch.arange(min(_RIVALS, others), dtype=scores.dtype)
-    return float(((beaten - drawn).clamp(min=0) / (others - drawn)).prod(1).sum())
+def _coverage(real: Tensor, generated: Tensor) -> float:
+    """The share of real images with a generated one among their nearest real neighbours (Naeem et al. 2020)."""
+    neighbours = min(_NEIGHBOURS, len(real) - 1)
+    covered = 0
+    for part in real.split(_PART):
+        radii = torch.cdist(part, real).kthvalue(neighbours + 1).values  # each image is its own nearest
+        covered += int((torch.cdist(part, generated).min(1).values <= radii).sum())
+    return covered / len(real)

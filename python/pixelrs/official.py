@@ -11,6 +11,7 @@ import torch
 
 from ._arguments import Device, cuda_index, to_json
 from ._extension import native
+from ._state_dicts import read_state_dict
 from .data.problems import some
 from .data.record import Array
 from .stackgan import StackGAN
@@ -30,7 +31,7 @@ def load_official(
     """
     cuda = cuda_index(device)
     if isinstance(path_or_state_dict, str | os.PathLike):
-        path_or_state_dict = _read(Path(path_or_state_dict).expanduser())
+        path_or_state_dict = read_state_dict(Path(path_or_state_dict).expanduser())
     elif not isinstance(path_or_state_dict, Mapping):
         raise TypeError(f"pass a generator's file or its state_dict(), not a {type(path_or_state_dict).__name__}")
     weights = _Conversion(path_or_state_dict)
@@ -45,20 +46,6 @@ def load_official(
         raise ValueError(f"the state dictionary has keys that the generator does not: {some(list(weights.left))}")
     config |= {"recipe": "paper", "augment": True}
     return StackGAN(native.Checkpoint(StackGAN.KIND, to_json(config), weights.arrays), cuda)
-
-
-def _read(path: Path) -> Mapping[str, torch.Tensor]:
-    with path.open("rb") as file:
-        try:
-            stored = torch.load(file, map_location="cpu", weights_only=True)
-        except Exception as error:  # a damaged pickle can raise nearly anything
-            raise ValueError(
-                f"cannot load {path}: it is damaged, or holds more than tensors. Pass a file written by "
-                "torch.save(generator.state_dict(), ...); pixelrs's own files open with pixelrs.load"
-            ) from error
-    if not isinstance(stored, Mapping):
-        raise ValueError(f"cannot load {path}: it holds a {type(stored).__name__}, not a state dictionary")
-    return stored
 
 
 class _Conversion:

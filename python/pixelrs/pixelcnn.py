@@ -44,7 +44,9 @@ def read_for(config: dict[str, Any], images: Source) -> Data:
     shape = tuple(getattr(images, "shape", ()))
     is_batch = colours == 1 and shape[1:] == size
     is_lone = shape == (*size, colours) or (colours == 1 and shape == size)
-    return read_data(to_numpy(images)[None] if is_lone and not is_batch else images)
+    if is_batch:
+        return read_data(to_numpy(images)[..., None])
+    return read_data(to_numpy(images)[None] if is_lone else images)
 
 
 class PixelCNN(Model):

@@ -160,8 +160,7 @@ def train_pixelcnn(
             if encoder is None:
                 # Bad options should fail now, and not after the encoder has trained.
                 build({"kind": "vector", "size": 1}, np.zeros((len(training.images), 1)))
-                encoder = text.train_first("char-cnn-rnn", "fast", _in_bytes(training, levels), run, folder)
-                run = run.share(1 - text.BUDGET_SHARE)
+                encoder, run = text.train_first("char-cnn-rnn", "fast", _in_bytes(training, levels), run, folder)
             kind = {"kind": "caption", "encoder": encoder.config}
         trainer = build(kind, values)
         if held:

@@ -2,46 +2,45 @@
 
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import _pretrained, text
-from ._arguments import Device, choice, device_name, number, refuse_changes, to_json, whole
+from . import _stackgan_conditions as conditions
+from . import text
+from ._arguments import Device, choice, number, to_json, whole
 from ._extension import native
-from ._model import checkpoint_of, is_model_path
-from ._training import Run, RunFolder, Task, fit, hold_out
+from ._features import Features, open_features
+from ._model import checkpoint_of
+from ._stackgan_conditions import Embedded, TextSource
+from ._training import Run, RunFolder, Task, fit, hold_out, resumed_model, stored_call
 from .data import Data, Source, as_images, read_data
-from .data.annotations import as_embeddings
 from .data.record import Array
 from .images import Images
-from .stackgan import StackGAN, are_embeddings
+from .stackgan import StackGAN
 from .text import TextEncoder
 
 ARCHS = ("v1", "v2")
-SIZES = (64, 128, 256)
+_DEFAULTS: dict[str, Any] = {"arch": "v2", "recipe": "fast", "size": 128, "augment": True}
 _SKETCH_SHARE = 0.4  # of the generator's budget, where Stage-II follows
 _COLLAPSE = 0.08  # of the variety among real images
-
-Embedded = tuple[Array | None, list[int]]  # every caption's embedding, and how many of them each image owns
-
-
-class _Unset(int):
-    """A default, as against the same number passed in."""
+_FORMAT_1_STEPS = 40_000  # the fast recipe's default budget in run folders of that format
 
 
 def train_stackgan(
     data: Source,
     captions: object = None,
     *,
-    arch: str = "v2",
-    size: int = _Unset(128),
+    arch: str | None = None,
+    size: int | tuple[int, int] | None = None,
     text_encoder: object = None,
-    recipe: str = "fast",
-    augment: bool = True,
+    recipe: str | None = None,
+    features: str | os.PathLike[str] | bool | None = None,
+    flip: bool | None = None,
+    augment: bool | None = None,
     colour_consistency: float | None = None,
     matching_weight: float | None = None,
     start: StackGAN | str | os.PathLike[str] | None = None,
@@ -63,179 +62,209 @@ def train_stackgan(
 
     Args:
         captions: One string or a list of strings for each image, or embeddings `[N,D]` or `[N,K,D]`. By default,
-            those that come with `data`. Without any, or with False, "v2" trains unconditionally.
-        arch: "v1" is StackGAN, and Stage-I alone at `size=64`. "v2" is StackGAN++.
-        size: 64, 128 or 256. With `start`, by default its own.
+            those that come with `data`, or else its class labels. With none of these, or False, "v2" has no condition.
+        arch: "v2", the default, is StackGAN++. "v1" is StackGAN, and Stage-I alone at `size=64`.
+        size: A side or `(height, width)`, each from 64 to 512. By default 128, or that of `start`. The paper's recipe
+            takes 64, 128 or 256.
         text_encoder: A trained `TextEncoder` or its path, an architecture to train, or a sentence-transformers model
-            or its "owner/name". By default a "char-cnn-rnn" is trained.
-        recipe: "fast", or "paper" for the published sizes, losses and schedule.
-        augment: Whether to use Conditioning Augmentation.
-        colour_consistency: The weight of StackGAN++'s loss on colour changes between sizes.
-        matching_weight: How hard the fast recipe holds images to their captions; 0.2 by default. Less gives more
-            variety.
-        start: A model, or its path, to fine-tune or to extend to a larger `size`. It keeps its own network and text
-            encoder. Its discriminators are not stored, so they start afresh.
+            or its "owner/name". By default a "bag-of-bigrams" is trained, or that of `start` learns any new words.
+        recipe: "fast", the default, or "paper" for the published sizes, losses and schedule.
+        features: The frozen network that the fast recipe's discriminator reads: a timm name, a path, or False for
+            none. By default EfficientNet-Lite0, which is downloaded once, or none if that fails.
+        flip: Mirrors half of the training images, so samples face either way. By default only the paper's recipe does.
+        augment: Whether to use Conditioning Augmentation, as is the default.
+        colour_consistency: The weight of StackGAN++'s loss on colour changes between sizes, in the paper's recipe.
+        matching_weight: How hard the fast recipe holds images to their captions. Less gives more variety.
+        start: A model or its path to fine-tune, or "flowers" for the bundled one. It keeps its own network, at any
+            `size`. Its discriminators are not stored, so they start afresh.
         validation: Held-out data on which the losses are logged. They say too little to pick the best model by.
 
     The other options are those of `train_pixelcnn`.
     """
     run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
     start = StackGAN._as_start(start)
-    size = start.config["size"] if start and isinstance(size, _Unset) else whole("size", size)
-    if size not in SIZES:
-        raise ValueError(f"size must be 64, 128 or 256, not {size}")
-    options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, text.RECIPES), "size": size}
-    weights = {"colour_consistency": colour_consistency, "matching_weight": matching_weight}
-    options |= {
-        name: None if weight is None else number(name, weight, allow_zero=True) for name, weight in weights.items()
-    }
-    options |= {"augment": bool(augment)}
-    if matching_weight is not None and start is None and recipe != "fast":
-        raise ValueError('only recipe="fast" has a matching_weight')
-    if start:
-        _refuse_changes(start, options, text_encoder)
+    options = _network_options(arch, recipe, size, augment, start)
+    options["colour_consistency"] = _weight("colour_consistency", colour_consistency)
+    options["matching_weight"] = _weight("matching_weight", matching_weight)
+    if options["recipe"] != "fast" and (matching_weight is not None or features):
+        raise ValueError('only recipe="fast" has a matching_weight and features')
+
+    # What the call leaves open, a run that it resumes has settled already.
+    stored = stored_call(out, StackGAN.KIND, run)
+    if flip is None:
+        flip = stored.get("flip", options["recipe"] == "paper")
+    options["flip"] = bool(flip)
+    if features is None and stored:
+        features = stored["features"]
+    if stored and stored["text_encoder"] is None:
+        captions = False
+    if text_encoder is None and stored.get("text_encoder") in text.ARCHS:
+        text_encoder = stored["text_encoder"]
+    native.StackGan.check_options(to_json(options), checkpoint_of(start))
 
     def read(source: Source, split: str = "val") -> Data:
-        return _read(source, size, split, progress)
+        roomy = _read(source, options["size"], True, split, progress)
+        return roomy if crops else _read(roomy, options["size"], False, split, progress)
 
-    whole_set = _described(read(data, "train"), captions)
-    source = _text_source(whole_set, text_encoder, start)
-    if source is None and arch == "v1":
-        raise ValueError('arch="v1" needs captions: pass some, or use arch="v2" to train without them')
-    (training, _), held = hold_out((whole_set, None), validation, read)
-    sets = [training, *([_described(*held)] if held else [])]
-    is_trained = isinstance(source, TextEncoder)
-    call = {"model": StackGAN.KIND, "text_encoder": "given" if is_trained else source, **options, **run.identity()}
-    inputs = {"data": training, "validation": held, "start": start, "encoder": source if is_trained else None}
-
-    with RunFolder(out, call, inputs) as folder:
-        if source in text.ARCHS:
-            source, run = text.train_first(str(source), recipe, training, run, folder), run.share(1 - text.BUDGET_SHARE)
-        embedded = [_embed(each, source, run) for each in sets]
-        if arch == "v1" and size > 64 and start is None:
-            sketches = [_read(each, 64, "train", False) for each in sets]
-            start = _fit(
-                options | {"size": 64},
-                sketches,
-                embedded,
-                source,
-                None,
-                run.share(_SKETCH_SHARE),
-                lambda: folder.path() / "stage-1",
-            )
-            run = run.share(1 - _SKETCH_SHARE)
-        return _fit(options, sets, embedded, source, start, run, folder.path)
-
-
-def _refuse_changes(start: StackGAN, options: dict[str, Any], text_encoder: object) -> None:
-    """A lone first stage is the same in both architectures, so either can extend it."""
-    kept = ("recipe", "augment", *(["arch"] if start.config["size"] > 64 else []))
-    refuse_changes(train_stackgan, start.config, {name: options[name] for name in kept})
-    if text_encoder in text.ARCHS and (not start.text_encoder or start.text_encoder.config["arch"] != text_encoder):
-        raise ValueError(f"start keeps its own text encoder, so it cannot train a {text_encoder}")
-
-
-def _read(source: Source, size: int, split: str, progress: bool) -> Data:
-    """At 76/64 of `size`, which leaves room for random crops. Arrays that have `size` already stay whole."""
-    array = source.images if isinstance(source, Data) else source
-    is_exact = hasattr(array, "__array__") and as_images(array).shape[1:3] == (size, size)
-    return read_data(source, size=size if is_exact else size * 76 // 64, channels=3, split=split, progress=progress)
-
-
-def _described(data: Data, captions: object) -> Data:
-    if captions is False:
-        return Data(data.images)
-    if are_embeddings(captions):
-        return Data(data.images, embeddings=as_embeddings(captions, len(data.images)))
-    return dataclasses.replace(data if captions is None else text.captioned(data, captions), labels=None)
-
-
-def _text_source(data: Data, text_encoder: object, start: StackGAN | None) -> TextEncoder | str | None:
-    """An encoder, an architecture to train, a pretrained model's name, "embeddings", or None for no captions."""
-    if start:
-        stored = start.config["text"]
-        text_encoder = start.text_encoder or stored.get("name", stored["kind"])
-        if text_encoder == "none":
-            if data.captions:
-                warnings.warn("start was trained without captions, so these are ignored", stacklevel=3)
-            return None
-        if stored["kind"] == "pretrained":
-            _pretrained.embed_checked(stored, [], start.device, False)
-    elif text_encoder is None:
-        return "char-cnn-rnn" if data.captions else None if data.embeddings is None else "embeddings"
-    if text_encoder == "embeddings":
-        return "embeddings"
-    text.captioned(data, None)
-    if isinstance(text_encoder, str | os.PathLike) and not start:
-        path = Path(text_encoder).expanduser()
-        if is_model_path(path):
-            return TextEncoder._as_start(path)
-        # A mistyped path must not be sent to a model hub as a name.
-        if len(path.parts) > 1 and not path.exists() and Path(path.parts[0]).is_dir():
-            raise FileNotFoundError(f"there is no text encoder at {path}")
-    if isinstance(text_encoder, str) and "/" not in text_encoder and not start:
-        return choice("text_encoder", text_encoder, (*text.ARCHS, "embeddings"))
-    return text_encoder if isinstance(text_encoder, TextEncoder) else _pretrained.name_of(text_encoder)
-
-
-def _embed(data: Data, source: TextEncoder | str | None, run: Run) -> Embedded:
+    crops = stored.get("crops", True)
+    whole_set = read(data, "train")
+    if not stored and options["recipe"] == "fast" and _has_plain_ground(whole_set.images):
+        crops = False  # a crop would cut the objects, and the generator would learn that
+        whole_set = _read(whole_set, options["size"], crops, "train", progress)
+    whole_set = conditions.described(whole_set, captions)
+    source = conditions.source_for(whole_set, text_encoder, options["recipe"], start)
+    if source is None and options["arch"] == "v1":
+        raise ValueError('arch="v1" needs captions or labels: pass some, or use arch="v2" to train without them')
     if source is None:
-        return None, []
-    if source == "embeddings":
-        if data.embeddings is None:
-            raise ValueError("the data has no precomputed embeddings: pass them as captions")
-        count, each, width = data.embeddings.shape
-        return data.embeddings.reshape(-1, width), [each] * count
-    captions, counts = text.flattened(text.captioned(data, None))
-    if isinstance(source, str):
-        return _pretrained.embed(source, captions, device_name(run.cuda), run.progress), counts
-    return TextEncoder(source._checkpoint, run.cuda)._embed(captions, False, run.precision, run.progress), counts
+        whole_set = Data(whole_set.images)
+    (training, _), held = hold_out((whole_set, None), validation, read)
+    sets = [training, *([conditions.described(*held)] if held else [])]
+    frozen = open_features(features) if options["recipe"] == "fast" else None
+
+    is_inherited = start is not None and source is start.text_encoder
+    learns_words = is_inherited and stored.get("text_encoder") != "given" and text.has_new_words(source, training)
+    encoder_name = "extended" if learns_words else "given" if isinstance(source, TextEncoder) else source
+    call = {"model": StackGAN.KIND, "text_encoder": encoder_name, "features": frozen.name if frozen else False}
+    call["crops"] = crops
+    inputs = {
+        "data": training,
+        "validation": held,
+        "start": start,
+        "encoder": source if isinstance(source, TextEncoder) else None,
+        "feature_weights": frozen and list(frozen.weights.values()),
+    }
+    with RunFolder(out, call | options | run.identity(), inputs) as folder:
+        if frozen:
+            native.StackGan.check_features(_as_checkpoint(frozen))
+        if learns_words or source in text.ARCHS:
+            source, run = text.train_first(source, options["recipe"], training, run, folder)
+        if stored.get("pixelrs_run") == 1 and run.budget is None and options["recipe"] == "fast":
+            run = dataclasses.replace(run, budget={"steps": _FORMAT_1_STEPS})
+        stored_text = conditions.stored_form(source, whole_set, start, run)
+        embedded = [conditions.embed(each, source, stored_text, run) for each in sets]
+        phase = _Phase(options, sets, embedded, source, stored_text, frozen)
+        sketch_size = native.StackGan.sketch_size(to_json(options))
+        if options["arch"] == "v1" and start is None and sketch_size != _sides(options["size"]):
+            size = sketch_size[0] if sketch_size[0] == sketch_size[1] else sketch_size
+            sketches = [_read(each, size, crops, "train", False) for each in sets]
+            first = dataclasses.replace(phase, options=options | {"size": size}, sets=sketches)
+            start = first.fit(None, run.share(_SKETCH_SHARE), folder, "stage-1")
+            run = run.share(1 - _SKETCH_SHARE)
+        return phase.fit(start, run, folder, "")
 
 
-def _stored_text(source: TextEncoder | str | None, embeddings: Array | None, run: Run) -> dict[str, Any]:
-    """How the checkpoint says where embeddings come from."""
-    if source is None or embeddings is None:
-        return {"kind": "none"}
-    if isinstance(source, TextEncoder):
-        return {"kind": "encoder", "encoder": source.config}
-    if source == "embeddings":
-        return {"kind": "embeddings", "size": embeddings.shape[1]}
-    return _pretrained.describe(source, device_name(run.cuda))
+def _network_options(
+    arch: str | None, recipe: str | None, size: object, augment: bool | None, start: StackGAN | None
+) -> dict[str, Any]:
+    """What is not given is the default, or that of `start`."""
+    asked: dict[str, Any] = {
+        "arch": None if arch is None else choice("arch", arch, ARCHS),
+        "recipe": None if recipe is None else choice("recipe", recipe, text.RECIPES),
+        "size": None if size is None else _size(size),
+        "augment": None if augment is None else bool(augment),
+    }
+    given = {name: value for name, value in asked.items() if value is not None}
+    if start is None:
+        return _DEFAULTS | given
+    # A lone first stage is the same in both architectures, so either can extend it.
+    kept = ("recipe", "augment", *(["arch"] if len(start.sizes) > 1 else []))
+    for name in given.keys() & kept:
+        if given[name] != start.config[name]:
+            raise ValueError(f"start keeps its own network, with {name}={start.config[name]!r}, not {given[name]!r}")
+    return _DEFAULTS | {name: start.config[name] for name in (*kept, "size")} | given
 
 
-def _fit(
-    options: dict[str, Any],
-    sets: list[Data],
-    embedded: list[Embedded],
-    source: TextEncoder | str | None,
-    start: StackGAN | None,
-    run: Run,
-    folder: Callable[[], Path],
-) -> StackGAN:
-    """`sets` and `embedded` are the training data, then any validation data."""
-    embeddings = embedded[0][0]
-    checkpoints = checkpoint_of(source), checkpoint_of(start)
-    stored = _stored_text(source, embeddings, run)
-    trainer, *judges = (
-        native.Trainer.stackgan(run.for_rust(), to_json(options), data.images, to_json(stored), *texts, *checkpoints)
-        for data, texts in zip(sets, embedded, strict=True)
-    )
-    real_variety = _variety(_evenly(sets[0].images, 32))
+def _size(size: object) -> int | list[int]:
+    """As a configuration stores it."""
+    if not isinstance(size, tuple | list):
+        return whole("size", size)
+    if len(size) != 2:
+        raise ValueError(f"size must be a side or (height, width), not {size!r:.80}")
+    height, width = (whole("each side of size", side) for side in size)
+    return height if height == width else [height, width]
 
-    def preview(model: StackGAN) -> Images:
-        some = None if embeddings is None else _evenly(embeddings, 8)
-        return model.sample(some, n=32 if some is None else 4, seed=0, progress=False)
 
-    def fault(model: StackGAN) -> str | None:
-        share = _variety(np.asarray(preview(model))) / max(real_variety, 1e-9)
-        return (
-            f"the generator has collapsed: its images vary {share:.0%} as much as real ones"
-            if share < _COLLAPSE and real_variety
-            else None
+def _sides(size: int | list[int]) -> list[int]:
+    return [size, size] if isinstance(size, int) else size
+
+
+def _weight(name: str, weight: float | None) -> float | None:
+    return None if weight is None else number(name, weight, allow_zero=True)
+
+
+def _read(source: Source, size: int | list[int], crops: bool, split: str, progress: bool) -> Data:
+    """At 76/64 of `size` if there are to be random `crops`. Arrays that have `size` already stay whole."""
+    height, width = _sides(size)
+    array = source.images if isinstance(source, Data) else source
+    is_exact = hasattr(array, "__array__") and as_images(array).shape[1:3] == (height, width)
+    roomy = (height, width) if is_exact or not crops else (height * 76 // 64, width * 76 // 64)
+    return read_data(source, size=roomy, channels=3, split=split, progress=progress)
+
+
+def _has_plain_ground(images: Array) -> bool:
+    """Whether the edge of a typical picture is all one colour, as that of a drawing, a sprite or a product is."""
+    some = _evenly(images, 64).astype(int)
+    edges = np.concatenate([some[:, 0], some[:, -1], some[:, :, 0], some[:, :, -1]], axis=1)
+    is_ground = np.abs(edges - np.median(edges, axis=1, keepdims=True)).max(axis=2) <= 8
+    return bool(np.median(is_ground.mean(axis=1)) >= 0.9)
+
+
+def _as_checkpoint(features: Features) -> native.Checkpoint:
+    return native.Checkpoint("features", "{}", features.weights)
+
+
+@dataclass(frozen=True)
+class _Phase:
+    """The training of one generator: all of StackGAN++, or one of StackGAN's two stages."""
+
+    options: dict[str, Any]
+    sets: list[Data]  # the training data, then any validation data
+    embedded: list[Embedded]  # of each
+    source: TextSource
+    stored_text: dict[str, Any]
+    features: Features | None
+
+    def fit(self, start: StackGAN | None, run: Run, folder: RunFolder, name: str) -> StackGAN:
+        # A run keeps the network that it began with, whatever the recipe would choose now.
+        start = resumed_model(StackGAN, folder, name, run) or start
+        trainer, *validators = (self._trainer(start, run, *each) for each in zip(self.sets, self.embedded, strict=True))
+        validate: Callable[[StackGAN], Any] | None = (lambda _: validators[0].assess(trainer)) if validators else None
+        title = f"stackgan {'x'.join(map(str, np.atleast_1d(self.options['size'])))} px"
+        task = Task(title, trainer, StackGAN, self._preview, validate, fault=self._fault)
+        return fit(task, run, lambda: Path(folder.path(), name))
+
+    def _trainer(self, start: StackGAN | None, run: Run, data: Data, embedded: Embedded) -> native.Trainer:
+        return native.Trainer.stackgan(
+            run.for_rust(),
+            to_json(self.options),
+            data.images,
+            to_json(None if start and self._keeps_text_of(start) else self.stored_text),
+            embedded.values,
+            embedded.counts,
+            checkpoint_of(self.source),
+            checkpoint_of(start),
+            self.features and _as_checkpoint(self.features),
         )
 
-    validate = (lambda _: judges[0].assess(trainer)) if judges else None
-    return fit(Task(f"stackgan {options['size']} px", trainer, StackGAN, preview, validate, fault=fault), run, folder)
+    def _keeps_text_of(self, start: StackGAN) -> bool:
+        """If it does, the embeddings are standardised as they were when `start` was trained."""
+        own = start.config["text"]
+        if isinstance(self.source, TextEncoder):
+            return start.text_encoder is not None and start.text_encoder._equals(self.source)
+        return bool({**own, "probe": None} == {**self.stored_text, "probe": None})
+
+    def _preview(self, model: StackGAN) -> Images:
+        values = self.embedded[0].values
+        if values is None or model.classes:
+            return model.sample(n=32, seed=0, progress=False)
+        return model.sample(_evenly(values, 8), n=4, seed=0, progress=False)
+
+    def _fault(self, model: StackGAN) -> str | None:
+        real_variety = _variety(_evenly(self.sets[0].images, 32))
+        share = _variety(np.asarray(self._preview(model))) / max(real_variety, 1e-9)
+        if share < _COLLAPSE and real_variety:
+            return f"the generator has collapsed: its images vary {share:.0%} as much as real ones"
+        return None
 
 
 def _evenly(rows: Array, count: int) -> Array:

@@ -24,6 +24,17 @@ impl Activation {
         if matches!(self, Self::Glu | Self::Gate) { 2 } else { 1 }
     }
 
+    /// The slope below zero, for an activation of one half.
+    #[inline(always)]
+    pub fn leak(self) -> Option<f32> {
+        match self {
+            Self::Identity => Some(1.0),
+            Self::Relu => Some(0.0),
+            Self::Leaky => Some(LEAK),
+            Self::Glu | Self::Gate => None,
+        }
+    }
+
     /// An activation of two halves leaves its sigmoids in `openings`, unless that is empty.
     #[inline(always)]
     pub fn forward<M: Machine>(self, machine: M, sum: &[f32], out: &mut [M::Element], openings: &mut [M::Element]) {

@@ -163,6 +163,11 @@ pub fn spread<T: Copy>(source: &[T], length: usize, target: &mut [T], stride: us
     if length == stride {
         return target[..source.len()].copy_from_slice(source);
     }
+    // Colours, as a copy of known length.
+    if length == 3 {
+        let pixels = source.chunks_exact(3).zip(target.chunks_exact_mut(stride));
+        return pixels.for_each(|(from, to)| to[..3].copy_from_slice(from));
+    }
     for (from, to) in source.chunks_exact(length).zip(target.chunks_exact_mut(stride)) {
         to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
     }

@@ -2,7 +2,10 @@
 //! the path everywhere else.
 
 pub mod activation;
+mod depthwise;
 pub mod fused;
+pub mod images;
+pub mod inverted_residual;
 pub mod matmul;
 pub mod newton_schulz;
 pub mod norm;
@@ -50,6 +53,10 @@ pub fn largest_divisor(of: usize, most: usize) -> usize {
 
 fn last(tensor: &Tensor) -> usize {
     tensor.size()[tensor.dim() - 1] as usize
+}
+
+fn sizes(images: &Tensor) -> [usize; 4] {
+    <[i64; 4]>::from(images.size4().expect("a batch of images")).map(|size| size as usize)
 }
 
 /// Part `index` of a slice cut into parts of `size`.

@@ -1,129 +1,178 @@
-//! Batch norm over the last dimension, fused with the activation after it. Only the input is kept for the backward
-//! pass, which computes the rest again.
+//! Batch norm and group norm, fused with the activation after them. Only the input is kept for the backward pass,
+//! which computes the rest again.
+//!
+//! Rows are summed by image where each image has a scale or statistics of its own, and otherwise all together. Either
+//! is called a run here, and every small tensor is `[runs, columns]`.
 
 use tch::{Kind, Tensor};
 
 use super::activation::Activation;
-use super::last;
+use super::{last, part, part_mut};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
-use crate::backend::simd::{Kernel, Machine, Target};
+use crate::backend::simd::{Kernel, Lanes, Machine, Target};
 use crate::backend::{shim, threads};
 
-/// Rows in one item of parallel work: about 4,096 values, few enough to sum in f32 and to stay in cache.
-fn block_rows(columns: usize) -> usize {
-    (4096 / columns).max(1)
+pub const EPS: f64 = 1e-5;
+
+/// Besides the pixels, what a mean and a variance are taken over.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Over {
+    /// Batch norm.
+    Images = 0,
+    /// Group norm, with one group.
+    Channels = 1,
 }
 
-/// `activation((x - mean) * inverse_deviation * weight + bias)`, with statistics taken from `x` itself.
-/// Also returns the mean and the biased variance.
+/// `activation((x - mean) / deviation * weight + bias)`, with statistics taken from `x` itself. `weight` and `bias`
+/// are `[columns]` or `[N, columns]`. Also returns the mean and the biased variance.
 pub fn normalise(
     target: Target,
     x: &Tensor,
-    weight: &Tensor,
-    bias: &Tensor,
+    [weight, bias]: [&Tensor; 2],
+    over: Over,
     activation: Activation,
-    eps: f64,
 ) -> [Tensor; 3] {
     let x = x.contiguous();
-    let (layer, output, [mean, variance]) = tch::no_grad(|| {
-        let [mean, variance] = target.run(Moments(&x));
-        let inverse_deviation = (&variance + eps).rsqrt();
-        let scale = weight * &inverse_deviation;
-        let layer = Layer {
-            x: x.detach(),
-            shift: bias - &mean * &scale,
-            mean: mean.shallow_clone(),
-            inverse_deviation,
-            scale,
-            activation,
-        };
-        let output = target.run(&layer);
-        (layer, output, [mean, variance])
-    });
+    let runs = if over == Over::Images && weight.dim() == 1 { 1 } else { x.size()[0] };
+    let guard = tch::no_grad_guard();
+    let [means, variances] = target.run(Moments(Layout::of(&x, runs), &x));
+    let mean = means.mean_dim(over as i64, true, None);
+    let variance = (variances + (&means - &mean).square()).mean_dim(over as i64, true, None).to_kind(Kind::Float);
+    let mean = mean.to_kind(Kind::Float);
+    let inverse_deviation = (&variance + EPS).rsqrt();
+    let scale = weight * &inverse_deviation;
+    let affine = Affine { x: x.detach(), shift: bias - &mean * &scale, scale, activation };
+    let output = target.run(&affine);
+    drop(guard);
+
     if shim::is_recording(&[&x, weight, bias]) {
-        shim::record(&output, &[&x, weight, bias], move |upstream, _| {
-            target.run(Backward(&layer, &upstream.contiguous()))
+        let layer = Layer { affine, over, mean: mean.expand_as(&means).contiguous(), inverse_deviation };
+        let weight_size = weight.size();
+        shim::record(&output, &[&x, weight, bias], move |grad_output, _| {
+            let [grad_x, grad_weight, grad_bias] = target.run(Backward(&layer, &grad_output.contiguous()));
+            [grad_x, grad_weight.sum_to_size(&weight_size), grad_bias.sum_to_size(&weight_size)].map(Some).into()
         });
     }
-    [output, mean, variance]
+    [output, mean.view(-1), variance.view(-1)]
 }
 
-/// Column sums of `a - centre` and of `(a - centre) * (b - centre of b)`, kept in f64 between blocks.
+/// How a tensor's values divide into runs, and those into blocks: items of parallel work of about 4,096 values, few
+/// enough to sum in f32 and to stay in cache.
+#[derive(Clone, Copy)]
+struct Layout {
+    runs: usize,
+    rows: usize,
+    block_rows: usize,
+    columns: usize,
+}
+
+impl Layout {
+    fn of(x: &Tensor, runs: i64) -> Self {
+        let columns = last(x);
+        let runs = runs as usize;
+        Self { runs, rows: x.numel() / columns / runs, block_rows: (4096 / columns).max(1), columns }
+    }
+
+    /// Each block of rows of `width` values, with its run.
+    fn blocks<T>(self, values: &[T], width: usize) -> impl Iterator<Item = (usize, &[T])> {
+        let runs = values.chunks(self.rows * width).enumerate();
+        runs.flat_map(move |(run, values)| values.chunks(self.block_rows * width).map(move |block| (run, block)))
+    }
+
+    fn blocks_mut<T>(self, values: &mut [T], width: usize) -> impl Iterator<Item = &mut [T]> {
+        values.chunks_mut(self.rows * width).flat_map(move |values| values.chunks_mut(self.block_rows * width))
+    }
+
+    fn scratch<M: Machine>(self) -> Scratch {
+        Scratch::dirty(self.block_rows * self.columns.next_multiple_of(M::LANES))
+    }
+}
+
+/// Two sums for each column of each run, kept in f64 between blocks.
 struct Sums(Vec<[f64; 2]>);
 
 impl Sums {
-    fn new(columns: usize) -> Self {
-        Self(vec![[0.0; 2]; columns])
+    fn new(layout: Layout) -> Self {
+        Self(vec![[0.0; 2]; layout.runs * layout.columns])
     }
 
-    /// Each operand is a block of rows and the row to subtract from them.
+    /// Adds a block's sums of the vector of columns from `at` on.
     #[inline(always)]
-    fn add<M: Machine>(&mut self, machine: M, a: (&[M::Element], &[f32]), b: (&[M::Element], &[f32])) {
-        let columns = self.0.len();
-        for at in machine.starts(columns) {
-            let (centre_a, centre_b) = (machine.load_f32(&a.1[at..]), machine.load_f32(&b.1[at..]));
-            let (mut plain, mut product) = (machine.splat(0.0), machine.splat(0.0));
-            for (a, b) in a.0.chunks_exact(columns).zip(b.0.chunks_exact(columns)) {
-                let a = machine.load(&a[at..]) - centre_a;
-                (plain, product) = (plain + a, a.mul_add(machine.load(&b[at..]) - centre_b, product));
-            }
-            let mut lanes = [[0.0; 16]; 2];
-            machine.store_f32(&mut lanes[0], plain);
-            machine.store_f32(&mut lanes[1], product);
-            for (lane, sums) in self.0[at..].iter_mut().take(M::LANES).enumerate() {
-                *sums = [sums[0] + f64::from(lanes[0][lane]), sums[1] + f64::from(lanes[1][lane])];
-            }
+    fn add<M: Machine>(&mut self, machine: M, layout: Layout, run: usize, at: usize, sums: [Lanes<M::Simd>; 2]) {
+        let mut lanes = [[0.0; 16]; 2];
+        machine.store_f32(&mut lanes[0], sums[0]);
+        machine.store_f32(&mut lanes[1], sums[1]);
+        let own = &mut part_mut(&mut self.0, run, layout.columns)[at..];
+        for (lane, totals) in own.iter_mut().take(M::LANES).enumerate() {
+            *totals = [totals[0] + f64::from(lanes[0][lane]), totals[1] + f64::from(lanes[1][lane])];
         }
     }
 
     /// The two totals over all threads, in f64.
-    fn totals(shares: impl Iterator<Item = Self>) -> [Tensor; 2] {
-        let shares: Vec<Tensor> = shares.map(|share| Tensor::from_slice(share.0.as_flattened())).collect();
-        let totals = Tensor::stack(&shares, 0).sum_dim_intlist(0, false, None).view([-1, 2]);
-        [totals.select(1, 0), totals.select(1, 1)]
+    fn totals(layout: Layout, shares: impl Iterator<Item = Self>) -> [Tensor; 2] {
+        let shares: Vec<Self> = shares.collect();
+        [0, 1].map(|kind| {
+            let total = |at: usize| shares.iter().map(|share| share.0[at][kind]).sum();
+            let totals: Vec<f64> = (0..layout.runs * layout.columns).map(total).collect();
+            Tensor::from_slice(&totals).view([layout.runs as i64, -1])
+        })
     }
 }
 
-struct Moments<'a>(&'a Tensor);
+/// The f64 mean and variance of each column of each run.
+struct Moments<'a>(Layout, &'a Tensor);
 
 impl Kernel for Moments<'_> {
     type Output = [Tensor; 2];
 
     fn run<M: Machine>(self, machine: M) -> [Tensor; 2] {
-        let (x, columns) = (values::<M::Element>(self.0), last(self.0));
-        // Centring on the first row keeps the variance exact when the mean is far from zero.
-        let first = self.0.view([-1, columns as i64]).get(0).to_kind(Kind::Float);
-        let centre = values::<f32>(&first);
+        let Self(layout, x) = self;
+        // Centring on a run's first row keeps the variance exact when the mean is far from zero.
+        let first = x.view([layout.runs as i64, -1, layout.columns as i64]).select(1, 0);
+        let first = first.to_kind(Kind::Float).contiguous();
+        let centres = values::<f32>(&first);
         let shares = threads::fold(
-            x.chunks(block_rows(columns) * columns),
-            || Sums::new(columns),
-            |sums, _, block| {
+            layout.blocks(values::<M::Element>(x), layout.columns),
+            || Sums::new(layout),
+            |sums, _, (run, block)| {
+                let centre = part(centres, run, layout.columns);
                 machine.vectorize(
                     #[inline(always)]
-                    || sums.add(machine, (block, centre), (block, centre)),
+                    || {
+                        for at in machine.starts(layout.columns) {
+                            let centre = machine.load_f32(&centre[at..]);
+                            let [mut plain, mut squares] = [machine.splat(0.0); 2];
+                            for row in block.chunks_exact(layout.columns) {
+                                let value = machine.load(&row[at..]) - centre;
+                                plain = plain + value;
+                                squares = value.mul_add(value, squares);
+                            }
+                            sums.add(machine, layout, run, at, [plain, squares]);
+                        }
+                    },
                 );
             },
         );
-        let [offset, square] = Sums::totals(shares.into_iter()).map(|total| total / (x.len() / columns) as f64);
-        [&offset + &first, (square - offset.square()).relu()].map(|moment| moment.to_kind(Kind::Float))
+        let [offset, square] = Sums::totals(layout, shares.into_iter()).map(|total| total / layout.rows as f64);
+        [&offset + &first, (square - offset.square()).relu()]
     }
 }
 
-struct Layer {
-    x: Tensor,
-    mean: Tensor,
-    inverse_deviation: Tensor,
-    /// The normalised value is `x * scale + shift`.
-    scale: Tensor,
-    shift: Tensor,
-    activation: Activation,
+/// `activation(x * scale + shift)`, with no autograd history. All are contiguous.
+pub struct Affine {
+    pub x: Tensor,
+    /// `[runs, columns]`
+    pub scale: Tensor,
+    pub shift: Tensor,
+    pub activation: Activation,
 }
 
 /// `row * scale + shift` for each row of `x`, into rows that are padded to whole vectors.
 #[inline(always)]
 fn affine<M: Machine>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32], sums: &mut [f32]) {
-    let (columns, stride) = (scale.len(), scale.len().next_multiple_of(M::LANES));
+    let columns = scale.len();
+    let stride = columns.next_multiple_of(M::LANES);
     for at in machine.starts(columns) {
         let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
         for (row, sum) in x.chunks_exact(columns).zip(sums.chunks_exact_mut(stride)) {
@@ -132,26 +181,38 @@ fn affine<M: Machine>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32]
     }
 }
 
-impl Kernel for &Layer {
+impl Kernel for &Affine {
     type Output = Tensor;
 
     fn run<M: Machine>(self, machine: M) -> Tensor {
-        let (columns, activation) = (last(&self.x), self.activation);
-        let (width, rows) = (columns / activation.halves() as usize, block_rows(columns));
-        let (scale, shift) = (values::<f32>(&self.scale), values::<f32>(&self.shift));
+        let layout = Layout::of(&self.x, self.scale.size()[0]);
+        let columns = layout.columns;
+        let activation = self.activation;
+        let width = columns / activation.halves() as usize;
+        let [scale, shift] = [&self.scale, &self.shift].map(values::<f32>);
         let size = [&self.x.size()[..self.x.dim() - 1], &[width as i64]].concat();
         let mut output = pool::tensor(&size, self.x.kind());
-        let blocks =
-            values::<M::Element>(&self.x).chunks(rows * columns).zip(values_mut(&mut output).chunks_mut(rows * width));
         threads::fold(
-            blocks,
-            || Scratch::dirty(rows * columns.next_multiple_of(M::LANES)),
-            |sums, _, (x, output)| {
+            layout
+                .blocks(values::<M::Element>(&self.x), columns)
+                .zip(layout.blocks_mut(values_mut(&mut output), width)),
+            || layout.scratch::<M>(),
+            |sums, _, ((run, x), output)| {
                 machine.vectorize(
                     #[inline(always)]
                     || {
-                        affine(machine, x, scale, shift, sums);
-                        activation.forward_rows(machine, sums, width, output, &mut []);
+                        let [scale, shift] = [part(scale, run, columns), part(shift, run, columns)];
+                        let Some(leak) = activation.leak() else {
+                            affine(machine, x, scale, shift, sums);
+                            return activation.forward_rows(machine, sums, width, output, &mut []);
+                        };
+                        for at in machine.starts(columns) {
+                            let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+                            for (x, output) in x.chunks_exact(columns).zip(output.chunks_exact_mut(columns)) {
+                                let normal = machine.load(&x[at..]).mul_add(scale, shift);
+                                machine.store(&mut output[at..], normal.max(normal * leak));
+                            }
+                        }
                     },
                 );
             },
@@ -160,54 +221,89 @@ impl Kernel for &Layer {
     }
 }
 
-/// The layer and its upstream gradient.
+struct Layer {
+    affine: Affine,
+    over: Over,
+    mean: Tensor,
+    inverse_deviation: Tensor,
+}
+
+/// The layer and the gradient of its output. It gives those of `x`, and of each run's weight and bias.
 struct Backward<'a>(&'a Layer, &'a Tensor);
 
 impl Kernel for Backward<'_> {
-    type Output = Vec<Option<Tensor>>;
+    type Output = [Tensor; 3];
 
-    fn run<M: Machine>(self, machine: M) -> Vec<Option<Tensor>> {
-        let Self(layer, upstream) = self;
-        let (columns, width, activation) = (last(&layer.x), last(upstream), layer.activation);
-        let [mean, scale, shift] = [&layer.mean, &layer.scale, &layer.shift].map(values::<f32>);
-        let (x, upstream, rows) = (values::<M::Element>(&layer.x), values::<M::Element>(upstream), block_rows(columns));
-        let (mut of_x, origin) = (pool::tensor(&layer.x.size(), layer.x.kind()), vec![0.0; columns]);
+    fn run<M: Machine>(self, machine: M) -> [Tensor; 3] {
+        let Self(Layer { affine: layer, over, mean, inverse_deviation }, grad_output) = self;
+        let layout = Layout::of(&layer.x, layer.scale.size()[0]);
+        let columns = layout.columns;
+        let width = last(grad_output);
+        let activation = layer.activation;
+        let [mean, scale, shift] = [mean, &layer.scale, &layer.shift].map(values::<f32>);
+        let x = values::<M::Element>(&layer.x);
+        let mut grad_x = pool::tensor(&layer.x.size(), layer.x.kind());
 
-        // First the gradient of the normalised values, parked in `of_x`, and its sums.
-        let blocks = x.chunks(rows * columns).zip(values_mut::<M::Element>(&mut of_x).chunks_mut(rows * columns));
+        // First the gradient of the normalised values, parked in `grad_x`, and its sums.
+        let blocks = layout.blocks(x, columns).zip(layout.blocks(values::<M::Element>(grad_output), width));
+        let blocks = blocks.zip(layout.blocks_mut(values_mut::<M::Element>(&mut grad_x), columns));
         let scratch = || {
-            let again = vec![bytemuck::Zeroable::zeroed(); 2 * rows * width];
-            (Sums::new(columns), Scratch::dirty(rows * columns.next_multiple_of(M::LANES)), again)
+            let again = vec![bytemuck::Zeroable::zeroed(); 2 * layout.block_rows * width];
+            (Sums::new(layout), layout.scratch::<M>(), again)
         };
-        let shares = threads::fold(blocks, scratch, |(sums, normal, again), block, (x, gradient)| {
+        let shares = threads::fold(blocks, scratch, |(sums, normal, again), _, (((run, x), (_, upstream)), parked)| {
+            let [mean, scale, shift] = [mean, scale, shift].map(|all| part(all, run, columns));
             machine.vectorize(
                 #[inline(always)]
                 || {
-                    let count = x.len() / columns * width;
-                    let (output, openings) = again[..2 * count].split_at_mut(count);
-                    if activation != Activation::Identity {
+                    let leak = activation.leak();
+                    if leak.is_none() {
+                        let (output, gates) = again[..2 * upstream.len()].split_at_mut(upstream.len());
                         affine(machine, x, scale, shift, normal);
-                        activation.forward_rows(machine, normal, width, output, openings);
+                        activation.forward_rows(machine, normal, width, output, gates);
+                        activation.backward(machine, upstream, width, [output, gates], parked);
                     }
-                    let upstream = &upstream[block * rows * width..][..count];
-                    activation.backward(machine, upstream, width, [output, openings], gradient);
-                    sums.add(machine, (gradient, &origin), (x, mean));
+                    for at in machine.starts(columns) {
+                        let mean = machine.load_f32(&mean[at..]);
+                        let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+                        let [mut plain, mut products] = [machine.splat(0.0); 2];
+                        let rows = x.chunks_exact(columns).zip(parked.chunks_exact_mut(columns));
+                        for ((x, parked), upstream) in rows.zip(upstream.chunks_exact(width)) {
+                            let x = machine.load(&x[at..]);
+                            let gradient = match leak {
+                                None => machine.load(&parked[at..]),
+                                Some(leak) => {
+                                    let slope =
+                                        machine.splat(1.0 - leak).where_positive(x.mul_add(scale, shift)) + leak;
+                                    let gradient = machine.load(&upstream[at..]) * slope;
+                                    machine.store(&mut parked[at..], gradient);
+                                    gradient
+                                }
+                            };
+                            plain = plain + gradient;
+                            products = gradient.mul_add(x - mean, products);
+                        }
+                        sums.add(machine, layout, run, at, [plain, products]);
+                    }
                 },
             );
         });
-        let [of_bias, centred] =
-            Sums::totals(shares.into_iter().map(|share| share.0)).map(|total| total.to_kind(Kind::Float));
-        let of_weight = centred * &layer.inverse_deviation;
+        let [grad_bias, centred] =
+            Sums::totals(layout, shares.into_iter().map(|share| share.0)).map(|total| total.to_kind(Kind::Float));
+        let grad_weight = centred * inverse_deviation;
 
-        // Then through the statistics: of_x = scale * (gradient + (x - mean) * slope + offset).
-        let share = -(columns as f64) / x.len() as f64;
-        let (slope, offset) = (&of_weight * &layer.inverse_deviation * share, &of_bias * share);
-        let (slope, offset) = (values::<f32>(&slope), values::<f32>(&offset));
-        let blocks = x.chunks(rows * columns).zip(values_mut::<M::Element>(&mut of_x).chunks_mut(rows * columns));
+        // Then through the statistics: grad_x = scale * gradient + (x - mean) * slope + offset.
+        let pooled = |sums: Tensor| {
+            let mean = (&layer.scale * sums).mean_dim(*over as i64, true, None) / -(layout.rows as f64);
+            mean.expand_as(&layer.scale).contiguous()
+        };
+        let terms = [&grad_weight * inverse_deviation, grad_bias.shallow_clone()].map(pooled);
+        let [slope, offset] = terms.each_ref().map(values::<f32>);
         threads::fold(
-            blocks,
+            layout.blocks(x, columns).zip(layout.blocks_mut(values_mut::<M::Element>(&mut grad_x), columns)),
             || (),
-            |(), _, (x, gradient)| {
+            |(), _, ((run, x), gradient)| {
+                let [mean, scale, slope, offset] = [mean, scale, slope, offset].map(|all| part(all, run, columns));
                 machine.vectorize(
                     #[inline(always)]
                     || {
@@ -215,15 +311,15 @@ impl Kernel for Backward<'_> {
                             let (mean, scale) = (machine.load_f32(&mean[at..]), machine.load_f32(&scale[at..]));
                             let (slope, offset) = (machine.load_f32(&slope[at..]), machine.load_f32(&offset[at..]));
                             for (x, gradient) in x.chunks_exact(columns).zip(gradient.chunks_exact_mut(columns)) {
-                                let total = (machine.load(&x[at..]) - mean)
-                                    .mul_add(slope, machine.load(&gradient[at..]) + offset);
-                                machine.store(&mut gradient[at..], total * scale);
+                                let direct = machine.load(&gradient[at..]).mul_add(scale, offset);
+                                machine
+                                    .store(&mut gradient[at..], (machine.load(&x[at..]) - mean).mul_add(slope, direct));
                             }
                         }
                     },
                 );
             },
         );
-        vec![Some(of_x), Some(of_weight), Some(of_bias)]
+        [grad_x, grad_weight, grad_bias]
     }
 }

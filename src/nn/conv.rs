@@ -1,4 +1,4 @@
-//! A square convolution with its optional condition, batch norm and activation: the unit that the GANs are built of.
+//! A square convolution with its optional condition, norm and activation: the unit that the GANs are built of.
 //!
 //! Two rewrites are exact. Nearest-neighbour doubling followed by a 3x3 is one transposed 4x4, at 4/9 of the
 //! arithmetic. A vector tiled under a 3x3 is a bias with nine values a channel: corners, edges and interior.
@@ -7,7 +7,7 @@ use std::cell::OnceCell;
 
 use tch::{Kind, Tensor};
 
-use super::norm::BatchNorm;
+use super::norm::{BatchNorm, GroupNorm};
 use super::params::{Init, Role, Scope};
 use super::{Activation, Mode, activate, constant, dense_convolution, native};
 use crate::backend::simd::Target;
@@ -36,16 +36,30 @@ pub struct Spec {
     pub condition: i64,
     pub activation: Activation,
     pub has_bias: bool,
-    /// How the batch norm's scale starts, if there is one.
-    pub norm: Option<Init>,
+    pub norm: Option<NormSpec>,
+    /// Length of a vector that scales and shifts the norm's output, or 0.
+    pub modulation: i64,
     /// PyTorch's default if absent.
     pub init: Option<Init>,
 }
 
 impl Spec {
     pub fn biased(shape: Shape, inputs: i64, outputs: i64, activation: Activation) -> Self {
-        Self { shape, inputs, outputs, condition: 0, activation, has_bias: true, norm: None, init: None }
+        Self { shape, inputs, outputs, condition: 0, activation, has_bias: true, norm: None, modulation: 0, init: None }
     }
+}
+
+#[derive(Clone, Copy)]
+pub enum NormSpec {
+    /// With how its scale starts.
+    Batch(Init),
+    Group,
+}
+
+enum Norm {
+    None,
+    Batch(BatchNorm),
+    Group(GroupNorm),
 }
 
 pub struct Conv {
@@ -55,7 +69,9 @@ pub struct Conv {
     /// `[k, k, condition, columns]`
     condition: Option<Tensor>,
     bias: Option<Tensor>,
-    norm: Option<BatchNorm>,
+    norm: Norm,
+    /// `[modulation, 2 * columns]`
+    modulation: Option<Tensor>,
     /// For frozen passes in f32 and in bf16, which all have images of one size.
     packed: [OnceCell<Packed>; 2],
 }
@@ -79,7 +95,14 @@ impl Conv {
                 .then(|| scope.get("condition", &[k, k, condition, columns], init, Role::Other))
                 .transpose()?,
             bias: spec.has_bias.then(|| scope.get("bias", &[columns], Init::Constant(0.0), Role::Other)).transpose()?,
-            norm: spec.norm.map(|scale| BatchNorm::new(&scope.at("norm"), columns, scale)).transpose()?,
+            norm: match spec.norm {
+                None => Norm::None,
+                Some(NormSpec::Batch(scale)) => Norm::Batch(BatchNorm::new(&scope.at("norm"), columns, scale)?),
+                Some(NormSpec::Group) => Norm::Group(GroupNorm::new(&scope.at("norm"), columns)?),
+            },
+            modulation: (spec.modulation > 0)
+                .then(|| scope.get("modulation", &[spec.modulation, 2 * columns], Init::normal(0.02), Role::Other))
+                .transpose()?,
             packed: Default::default(),
         })
     }
@@ -88,34 +111,34 @@ impl Conv {
         self.forward_with(x, None, &self.weight, mode)
     }
 
-    /// With a `[N, condition]` vector, and with `weight` in place of the stored one.
+    /// With the `[N, length]` vector that is tiled or modulates, and with `weight` in place of the stored one.
     pub fn forward_with(&self, x: &Tensor, vector: Option<&Tensor>, weight: &Tensor, mode: Mode) -> Tensor {
-        let (Spec { shape, activation, .. }, bias) = (self.spec, self.regional_bias(vector));
+        let Spec { shape, activation, .. } = self.spec;
+        let bias = self.regional_bias(vector);
+        let modulation = self.modulation.as_ref().zip(vector).map(|(weight, vector)| vector.matmul(weight));
         let direction = if shape == Shape::Up { Direction::Adjoint } else { Direction::Direct };
         let target = native(x);
         let kernel =
             |weight: &Tensor| if shape == Shape::Up { doubling_kernel(target, weight) } else { weight.shallow_clone() };
-        if let Some(target) = target.filter(|_| mode.is_frozen) {
-            let [scale, shift] =
-                self.norm.as_ref().map_or_else(|| [Tensor::from(1f32), Tensor::from(0f32)], BatchNorm::folded);
-            let packed = self.packed[usize::from(x.kind() == Kind::BFloat16)].get_or_init(|| {
-                let scale = if shape == Shape::Up { scale.view([-1, 1]) } else { scale.view(-1) };
-                Packed::new(
-                    target,
-                    &kernel(&(weight * scale)).to_kind(x.kind()),
-                    direction,
-                    strided::may_group(x, &bias, activation),
-                )
-            });
-            return packed.apply(x, &shift.addcmul(&bias, &scale), activation);
-        }
+        let frozen_on = target.filter(|_| mode.is_frozen);
+        let apply = |weight: &dyn Fn() -> Tensor, bias: &Tensor, activation| match frozen_on {
+            None => convolve(target, x, &kernel(&weight()), direction, bias, activation),
+            Some(target) => {
+                let may_group = strided::may_group(x, bias, activation);
+                let pack = || Packed::new(target, &kernel(&weight()).to_kind(x.kind()), direction, may_group);
+                self.packed[usize::from(x.kind() == Kind::BFloat16)].get_or_init(pack).apply(x, bias, activation)
+            }
+        };
+        let plain = |activation| apply(&|| weight.shallow_clone(), &bias, activation);
         match &self.norm {
-            Some(norm) => norm.forward(
-                &convolve(target, x, &kernel(weight), direction, &bias, Activation::Identity),
-                activation,
-                mode,
-            ),
-            None => convolve(target, x, &kernel(weight), direction, &bias, activation),
+            Norm::None => plain(activation),
+            Norm::Batch(norm) if frozen_on.is_some() && modulation.is_none() => {
+                let [scale, shift] = norm.folded();
+                let by_column = if shape == Shape::Up { scale.view([-1, 1]) } else { scale.view(-1) };
+                apply(&|| weight * &by_column, &shift.addcmul(&bias, &scale), activation)
+            }
+            Norm::Batch(norm) => norm.modulated(&plain(Activation::Identity), modulation.as_ref(), activation, mode),
+            Norm::Group(norm) => norm.modulated(&plain(Activation::Identity), modulation.as_ref(), activation),
         }
     }
 
@@ -148,7 +171,7 @@ fn doubling_kernel(target: Option<Target>, weight: &Tensor) -> Tensor {
 }
 
 /// Natively on `target`, or else in the tensor operations that are the reference. See `strided::convolve`.
-pub(super) fn convolve(
+pub fn convolve(
     target: Option<Target>,
     x: &Tensor,
     weight: &Tensor,
@@ -160,8 +183,8 @@ pub(super) fn convolve(
         return strided::convolve(target, x, weight, direction, bias, activation);
     }
     let k = weight.size()[0];
-    let (stride, border) = (stride_of(k as usize) as i64, i64::from(k > 1));
-    let sum = dense_convolution(x, weight, [stride, border, 1], direction == Direction::Adjoint);
+    let stride = stride_of(k as usize) as i64;
+    let sum = dense_convolution(x, weight, [stride, (k - 1) / 2, 1], direction == Direction::Adjoint);
     let mut bias = bias.to_kind(x.kind());
     if bias.size()[1] == 3 {
         for axis in [1, 2] {

@@ -62,6 +62,13 @@ impl Standardiser {
         self.spread.shallow_clone().copy_(&variance.sqrt().masked_fill(&variance.lt(1e-24), 1.0));
     }
 
+    /// As `fit` would with `keep_angles`, on the one-hot vectors of equally common classes.
+    pub fn fit_one_hot(&self, classes: usize) {
+        let share = 1.0 / classes as f64;
+        let _ = self.centre.shallow_clone().fill_(share);
+        let _ = self.spread.shallow_clone().fill_((share * (1.0 - share)).sqrt().max(share));
+    }
+
     pub fn forward(&self, x: &Tensor) -> Tensor {
         (x - &self.centre) / &self.spread
     }

@@ -3,12 +3,13 @@
 pub mod constant;
 pub mod conv;
 pub mod dense;
+pub mod images;
 pub mod norm;
 pub mod params;
 pub mod pyramid;
 pub mod tap_sum;
 #[cfg(test)]
-mod testing;
+pub mod testing;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -51,9 +52,13 @@ impl Mode {
 /// Off, the CPU takes the path that a GPU takes, so that tests can reach it.
 pub static USES_KERNELS: AtomicBool = AtomicBool::new(true);
 
+pub fn uses_kernels(device: Device) -> bool {
+    device == Device::Cpu && USES_KERNELS.load(Ordering::Relaxed)
+}
+
 /// The native machine for tensors like `example`, if there is one.
 pub fn native(example: &Tensor) -> Option<Target> {
-    Target::best(example.kind()).filter(|_| example.device() == Device::Cpu && USES_KERNELS.load(Ordering::Relaxed))
+    Target::best(example.kind()).filter(|_| uses_kernels(example.device()))
 }
 
 /// Acts on the last dimension.
@@ -85,10 +90,10 @@ pub fn unit(x: &Tensor) -> Tensor {
     x * (x.square().sum_dim_intlist(-1, true, None) + 1e-12).rsqrt()
 }
 
-/// The symmetric InfoNCE loss of `[N, D]` pairs, over their cosines times 10.
+/// The symmetric InfoNCE loss of `[N, D]` pairs, over their cosines times 10. `a` may be a stack of such rows.
 pub fn contrastive_loss(a: &Tensor, b: &Tensor) -> Tensor {
     let scores = unit(a).matmul(&unit(b).tr()) * 10.0;
-    (scores.log_softmax(0, None) + scores.log_softmax(1, None)).diagonal(0, 0, 1).mean(None) * -0.5
+    (scores.log_softmax(-2, None) + scores.log_softmax(-1, None)).diagonal(0, -2, -1).mean(None) * -0.5
 }
 
 /// Rows of `table` at `[N]` indices. As a gather, whose backward pass is many times quicker on the CPU than an

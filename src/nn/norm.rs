@@ -1,15 +1,13 @@
-//! Batch norm over the last dimension, with the activation that follows it, and spectral norm.
+//! Batch norm and group norm over the last dimension, with the activation that follows them, and spectral norm.
 
 use tch::Tensor;
 
 use super::params::{Init, Role, Scope};
 use super::{Activation, Mode, activate, exact, native, unit};
-use crate::backend::simd::Target;
+use crate::backend::{shim, simd::Target};
 use crate::error::Result;
-use crate::kernels::norm::normalise;
+use crate::kernels::norm::{Affine, EPS, Over, normalise};
 use crate::kernels::weights;
-
-const EPS: f64 = 1e-5;
 
 pub struct BatchNorm {
     weight: Tensor,
@@ -30,35 +28,125 @@ impl BatchNorm {
 
     /// The scale and shift that this layer is in evaluation.
     pub fn folded(&self) -> [Tensor; 2] {
-        let scale = &self.weight * (&self.running_var + EPS).rsqrt();
-        let shift = &self.bias - &self.running_mean * &scale;
+        self.fold([&self.weight, &self.bias])
+    }
+
+    fn fold(&self, [weight, bias]: [&Tensor; 2]) -> [Tensor; 2] {
+        let scale = weight * (&self.running_var + EPS).rsqrt();
+        let shift = bias - &self.running_mean * &scale;
         [scale, shift]
     }
 
     pub fn forward(&self, x: &Tensor, activation: Activation, mode: Mode) -> Tensor {
-        self.forward_on(native(x), x, activation, mode)
+        self.modulated(x, None, activation, mode)
     }
 
-    fn forward_on(&self, target: Option<Target>, x: &Tensor, activation: Activation, mode: Mode) -> Tensor {
+    /// `modulation` is `[N, 2 * width]`: what each image adds to the weight, and then to the bias.
+    pub fn modulated(&self, x: &Tensor, modulation: Option<&Tensor>, activation: Activation, mode: Mode) -> Tensor {
+        self.forward_on(native(x), x, modulation, activation, mode)
+    }
+
+    fn forward_on(
+        &self,
+        target: Option<Target>,
+        x: &Tensor,
+        modulation: Option<&Tensor>,
+        activation: Activation,
+        mode: Mode,
+    ) -> Tensor {
+        let [weight, bias] = &modulate([&self.weight, &self.bias], modulation);
         let rows = x.numel() as f64 / self.weight.numel() as f64;
         // One row has no variance to normalise by.
         let Some(momentum) = mode.momentum.filter(|_| rows > 1.0) else {
-            let [scale, shift] = self.folded().map(|part| part.to_kind(x.kind()));
-            return activate(activation, &shift.addcmul(x, &scale));
+            return scale_and_shift(target, x, self.fold([weight, bias]), activation);
         };
         let Some(target) = target else {
             let kind = exact(x.kind());
-            // Copies, since cuDNN needs an alignment that views of the optimiser's buffer lack.
-            let [weight, bias] = [&self.weight, &self.bias].map(|part| Some(part.to_dtype(kind, false, true)));
             let [mean, variance] = [&self.running_mean, &self.running_var].map(|part| Some(part.to_kind(kind)));
-            let normal = x.movedim(-1, 1).batch_norm(weight, bias, mean, variance, true, momentum, EPS, true);
-            return activate(activation, &normal.movedim(1, -1));
+            let is_shared = modulation.is_none();
+            // Copies, since cuDNN needs an alignment that views of the optimiser's buffer lack.
+            let [scale, shift] = [weight, bias].map(|part| is_shared.then(|| part.to_dtype(kind, false, true)));
+            let normal = x.movedim(-1, 1).batch_norm(scale, shift, mean, variance, true, momentum, EPS, true);
+            if is_shared {
+                return activate(activation, &normal.movedim(1, -1));
+            }
+            return scale_and_shift(
+                None,
+                &normal.movedim(1, -1),
+                [weight, bias].map(Tensor::shallow_clone),
+                activation,
+            );
         };
-        let [output, mean, variance] = normalise(target, x, &self.weight, &self.bias, activation, EPS);
+        let [output, mean, variance] = normalise(target, x, [weight, bias], Over::Images, activation);
         let _ = self.running_mean.shallow_clone().lerp_(&mean, momentum);
         let _ = self.running_var.shallow_clone().lerp_(&(variance * (rows / (rows - 1.0))), momentum);
         output
     }
+}
+
+/// Group norm with one group: each image is normalised alone, over its pixels and channels.
+pub struct GroupNorm {
+    weight: Tensor,
+    bias: Tensor,
+}
+
+impl GroupNorm {
+    pub fn new(scope: &Scope, width: i64) -> Result<Self> {
+        Ok(Self {
+            weight: scope.get("weight", &[width], Init::Constant(1.0), Role::Other)?,
+            bias: scope.get("bias", &[width], Init::Constant(0.0), Role::Other)?,
+        })
+    }
+
+    /// See `BatchNorm::modulated`.
+    pub fn modulated(&self, x: &Tensor, modulation: Option<&Tensor>, activation: Activation) -> Tensor {
+        self.forward_on(native(x), x, modulation, activation)
+    }
+
+    fn forward_on(
+        &self,
+        target: Option<Target>,
+        x: &Tensor,
+        modulation: Option<&Tensor>,
+        activation: Activation,
+    ) -> Tensor {
+        let [weight, bias] = modulate([&self.weight, &self.bias], modulation);
+        if let Some(target) = target {
+            let [output, ..] = normalise(target, x, [&weight, &bias], Over::Channels, activation);
+            return output;
+        }
+        let normal = x.layer_norm(&x.size()[1..], None::<Tensor>, None, EPS, false);
+        scale_and_shift(None, &normal, [weight, bias], activation)
+    }
+}
+
+fn modulate([weight, bias]: [&Tensor; 2], modulation: Option<&Tensor>) -> [Tensor; 2] {
+    let Some(modulation) = modulation else { return [weight.shallow_clone(), bias.shallow_clone()] };
+    let halves = modulation.chunk(2, 1);
+    [weight + &halves[0], bias + &halves[1]]
+}
+
+/// `activation(x * scale + shift)` of `[N, H, W, C]` features, where the other two are `[C]` or `[N, C]`.
+fn scale_and_shift(target: Option<Target>, x: &Tensor, parts: [Tensor; 2], activation: Activation) -> Tensor {
+    let columns = x.size()[x.dim() - 1];
+    if let Some(target) = target.filter(|_| !shim::is_recording(&[x, &parts[0], &parts[1]])) {
+        let [scale, shift] = parts.map(|part| part.contiguous().view([-1, columns]));
+        return target.run(&Affine { x: x.contiguous(), scale, shift, activation });
+    }
+    let [scale, shift] = parts.map(|part| part.reshape([-1, 1, 1, columns]));
+    activate(activation, &shift.addcmul(x, &scale).to_kind(x.kind()))
+}
+
+/// `x * scale + shift` for each channel, differentiable in `x` alone.
+pub fn fixed_affine(x: &Tensor, scale: &Tensor, shift: &Tensor) -> Tensor {
+    let parts = [scale, shift].map(Tensor::shallow_clone);
+    let Some(target) = native(x) else { return scale_and_shift(None, x, parts, Activation::Identity) };
+    let output = scale_and_shift(Some(target), &x.detach(), parts, Activation::Identity);
+    if shim::is_recording(&[x]) {
+        let scale = scale.shallow_clone();
+        shim::record(&output, &[x], move |grad, _| vec![Some(fixed_affine(grad, &scale, &scale.zeros_like()))]);
+    }
+    output
 }
 
 /// `weight` over its largest singular value (Miyato et al. 2018). `direction` estimates the leading right singular
@@ -124,10 +212,29 @@ mod tests {
             let [running_mean, running_var] = [(); 2].map(|()| random::uniform(rng, &[2 * half]).to_kind(statistics));
             let norm = BatchNorm { weight, bias, running_mean, running_var };
             let x = leaves.normal(rng, &[n, h, w, 2 * half], 3.0, kind);
-            let output = norm.forward_on(target, &x, ACTIVATIONS[case as usize % 5], Mode::training(kind));
+            let modulation = (case % 2 == 0).then(|| leaves.normal(rng, &[n, 4 * half], 1.0, exact(kind)));
+            let activation = ACTIVATIONS[case as usize % 5];
+            let output = norm.forward_on(target, &x, modulation.as_ref(), activation, Mode::training(kind));
+            let later =
+                tch::no_grad(|| norm.forward_on(target, &x, modulation.as_ref(), activation, Mode::frozen(kind)));
             let mut results = leaves.with_gradients(output, rng);
-            results.extend([norm.running_mean, norm.running_var]);
+            results.extend([norm.running_mean, norm.running_var, later]);
             results
+        });
+    }
+
+    #[test]
+    fn native_group_norm_matches_libtorch_on_every_machine() {
+        compare_machines(|case, kind, target| {
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let mut leaves = Leaves::default();
+            let [n, h, w, width] = [5, 12, 12, 70].map(|most| rng.random_range(2..=most));
+            let [weight, bias] = [(); 2].map(|()| leaves.normal(rng, &[width], 1.0, exact(kind)));
+            let x = leaves.normal(rng, &[n, h, w, width], 3.0, kind);
+            let modulation = (case % 2 == 0).then(|| leaves.normal(rng, &[n, 2 * width], 1.0, exact(kind)));
+            let activation = ACTIVATIONS[case as usize % 3];
+            let output = GroupNorm { weight, bias }.forward_on(target, &x, modulation.as_ref(), activation);
+            leaves.with_gradients(output, rng)
         });
     }
 }

@@ -10,9 +10,11 @@ use tch::{Kind, Tensor};
 use super::arrays::{Array, Exported};
 use super::boundary::{Guarded, detached, device, precision, with_progress};
 use super::recorder::recorder;
+use crate::features::FeatureNetwork;
 use crate::model::{Model, Network};
 use crate::pixelcnn::conditioning::Conditions;
 use crate::sample::{self, Drawing, Sampler};
+use crate::stackgan::recipe::Scale;
 use crate::{checkpoint, pixelcnn, stackgan, text};
 
 #[pyclass(frozen)]
@@ -200,13 +202,22 @@ impl Autoencoder {
 }
 
 #[pyclass(frozen)]
-pub struct TextEncoder(Guarded<text::TextEncoder>);
+pub struct TextEncoder(Guarded<Model<text::TextEncoder>>);
 
 #[pymethods]
 impl TextEncoder {
     #[new]
     fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
-        Ok(Self(Guarded::new(checkpoint.model(py, cuda)?.network)))
+        Ok(Self(Guarded::new(checkpoint.model(py, cuda)?)))
+    }
+
+    /// Of all the words of `captions`.
+    fn unknown_share(&self, py: Python, captions: Vec<String>) -> PyResult<f64> {
+        detached(py, || Ok(self.0.lock().config.vocabulary.unknown_share(&captions)))
+    }
+
+    fn extended(&self, py: Python, captions: Vec<String>) -> PyResult<Checkpoint> {
+        detached(py, || Ok(self.0.lock().extended(&captions)?.checkpoint().into()))
     }
 
     /// With `checked`, a caption of which no word is known is an error.
@@ -219,11 +230,17 @@ impl TextEncoder {
         report: Py<PyAny>,
     ) -> PyResult<Exported> {
         with_progress(py, &report, |progress| {
-            let encoder = self.0.lock();
+            let encoder = &self.0.lock().network;
             encoder.check(if checked { &captions } else { &[] })?;
             Ok(encoder.embed(&captions, precision(kind)?, progress)?.into())
         })
     }
+}
+
+#[derive(FromPyObject)]
+enum GivenNoise {
+    Seed(u64),
+    Values(Array),
 }
 
 #[pyclass(frozen)]
@@ -244,20 +261,56 @@ impl StackGan {
     fn sample(
         &self,
         py: Python,
-        embeddings: Option<Array>,
+        conditions: Option<Array>,
         each: i64,
-        seed: u64,
-        shares_noise: bool,
+        noise: GivenNoise,
+        truncation: f64,
         stage: i64,
         kind: &str,
         report: Py<PyAny>,
     ) -> PyResult<Exported> {
         with_progress(py, &report, |progress| {
-            let (embeddings, precision) = (embeddings.as_ref().map(Array::tensor), precision(kind)?);
+            let conditions = conditions.as_ref().map(Array::tensor);
+            let noise = match &noise {
+                GivenNoise::Seed(seed) => stackgan::Noise::Seed(*seed),
+                GivenNoise::Values(values) => stackgan::Noise::Given(values.tensor()),
+            };
+            let precision = precision(kind)?;
             let request =
-                stackgan::Request { embeddings: embeddings.as_ref(), each, seed, shares_noise, stage, precision };
+                stackgan::Request { conditions: conditions.as_ref(), each, noise, truncation, stage, precision };
             Ok(self.0.lock().sample(&request, progress)?.into())
         })
+    }
+
+    fn condition(&self, py: Python, conditions: Array) -> PyResult<[Exported; 2]> {
+        detached(py, || Ok(self.0.lock().condition(&conditions.tensor())?.map(Exported::from)))
+    }
+
+    /// Each stage's height and width, and the length of one image's noise.
+    fn layout(&self, py: Python) -> PyResult<(Vec<[i64; 2]>, i64)> {
+        detached(py, || {
+            let config = &self.0.lock().config;
+            Ok((config.sizes(), config.noise_size()))
+        })
+    }
+
+    /// Refuses a size that the recipe, or the generator to start from, cannot draw.
+    #[staticmethod]
+    fn check_options(py: Python, options: &str, start: Option<&Checkpoint>) -> PyResult<()> {
+        detached(py, || {
+            let earlier = start.map(|start| serde_json::from_value(start.0.lock().config.clone())).transpose()?;
+            stackgan::start::config_for(&serde_json::from_str(options)?, Scale::Small, earlier.as_ref())?.check_size()
+        })
+    }
+
+    #[staticmethod]
+    fn check_features(py: Python, features: &Checkpoint) -> PyResult<()> {
+        detached(py, || FeatureNetwork::new(features.0.lock().tensors_under(""), tch::Device::Cpu).map(drop))
+    }
+
+    #[staticmethod]
+    fn sketch_size(py: Python, options: &str) -> PyResult<[i64; 2]> {
+        detached(py, || Ok(serde_json::from_str::<stackgan::recipe::Options>(options)?.config(Scale::Small).sizes()[0]))
     }
 
     /// The normal numbers that `sample` draws with.

@@ -14,9 +14,11 @@ use super::boundary::{detached, device, precision};
 use super::models::{Checkpoint, GivenConditions, conditions};
 use super::recorder::recorder;
 use crate::error::{Result, ensure};
+use crate::features::FeatureNetwork;
 use crate::pixelcnn::autoencoder::Reconstruction;
 use crate::pixelcnn::objective::{Likelihood, Supervision};
-use crate::stackgan::objective::{Adversarial, Start};
+use crate::stackgan::objective::{Adversarial, Dataset};
+use crate::stackgan::start::Start;
 use crate::text::objective::JointEmbedding;
 use crate::train::{self, Budget, Objective, Run, Shard};
 
@@ -136,26 +138,21 @@ impl Trainer {
         options: &str,
         images: Array,
         text: &str,
-        embeddings: Option<Array>,
+        conditions: Option<Array>,
         counts: Vec<i64>,
         encoder: Option<&Checkpoint>,
         start: Option<&Checkpoint>,
+        features: Option<&Checkpoint>,
     ) -> PyResult<Self> {
         let trainer = build(py, run, |run| {
-            let (encoder, start, embeddings) = (shared(encoder), shared(start), embeddings.as_ref().map(Array::tensor));
-            let start = match &start {
-                Some(start) => Start::From(start),
-                None => Start::Fresh(from_str(text)?, encoder.as_ref()),
-            };
-            Adversarial::new(
-                &from_str(options)?,
-                start,
-                &images.tensor(),
-                embeddings.as_ref().map(|all| (all, &counts[..])),
-                run,
-            )
+            let [encoder, generator, features] = [encoder, start, features].map(shared);
+            let start = Start { text: from_str(text)?, encoder: encoder.as_ref(), generator: generator.as_ref() };
+            let conditions = conditions.as_ref().map(Array::tensor);
+            let data = Dataset { images: &images.tensor(), conditions: conditions.as_ref(), counts: &counts };
+            let features = features.map(|weights| FeatureNetwork::new(weights.tensors, run.device)).transpose()?;
+            Adversarial::new(&from_str(options)?, &start, &data, features, run)
         })?;
-        Ok(Self { trainer, _arrays: embeddings.into_iter().chain([images]).collect() })
+        Ok(Self { trainer, _arrays: conditions.into_iter().chain([images]).collect() })
     }
 
     /// The examples, batch size and budget, as JSON.
@@ -189,6 +186,13 @@ impl Trainer {
             Ok(())
         })?;
         raised.into_inner().map_or(Ok(()), Err)
+    }
+
+    /// All that is random about the next step.
+    fn next_inputs(&self, py: Python) -> PyResult<BTreeMap<&'static str, Exported>> {
+        detached(py, || {
+            Ok(self.trainer.lock().next_inputs().into_iter().map(|(name, each)| (name, each.into())).collect())
+        })
     }
 
     /// The gradients of the next step by name, for each loss in turn. Nothing is updated.

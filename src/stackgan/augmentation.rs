@@ -37,6 +37,13 @@ impl Augmentation {
         let _ = biases[1].shallow_clone().fill_(-2.0);
     }
 
+    /// The mean and the standard deviation that `forward` draws with.
+    pub fn distribution(&self, embeddings: &Tensor) -> [Tensor; 2] {
+        let Condition { mean, log_variance, .. } = self.forward(embeddings, &embeddings.narrow(1, 0, 1).zeros_like());
+        let deviation = log_variance.map_or_else(|| mean.zeros_like(), |log_variance| (log_variance * 0.5).exp());
+        [mean, deviation]
+    }
+
     /// `noise` is standard normal.
     pub fn forward(&self, embeddings: &Tensor, noise: &Tensor) -> Condition {
         let both = activate(self.activation, &self.linear.forward(embeddings));

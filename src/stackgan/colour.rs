@@ -20,25 +20,37 @@ pub fn change(smaller: &Tensor, larger: &Tensor) -> Tensor {
     (after.0 - before.0).square().mean(None) + (after.1 - before.1).square().mean(None) * 5.0
 }
 
-/// Pulls each image's mean colour to that of its caption's real image, as far as the discriminator's loss is under 1.
-/// On simple pictures a discriminator wins outright and rejects every blend on the way to a missing colour, so its own
-/// gradient never leads there. On many photographs it seldom does, and their variety is left alone.
+/// Pulls the mean colour of each of `cells` x `cells` parts of an image to that of its caption's real image.
+pub fn mean_gap(real: &Tensor, fake: &Tensor, cells: i64) -> Tensor {
+    const WEIGHT: f64 = 150.0;
+    let means = |images: &Tensor| {
+        let (count, height, width, _) = images.size4().expect("a batch of images");
+        let whole_cells = images.narrow(1, 0, height / cells * cells).narrow(2, 0, width / cells * cells);
+        // Rows first: a sum with only three values in its inner loop is slow on the CPU.
+        let bands = whole_cells.reshape([count, cells, height / cells, -1]).mean_dim(2, false, None);
+        bands.view([count, cells, cells, -1, 3]).mean_dim(3, false, Kind::Float)
+    };
+    (means(fake) - means(real)).square().mean(None) * WEIGHT
+}
+
+/// Applies `mean_gap` as far as the discriminator wins outright. On simple pictures it does, and then rejects every
+/// blend on the way to a missing colour or shape, so its own gradient never leads there. On many photographs it seldom does, and
+/// their variety is left alone.
 #[derive(Clone, Copy)]
 pub struct Guidance {
-    /// Also pulls through the first steps, in which a small set loses its colours.
+    /// Also pulls through the first steps, in which a small set loses its colours to a discriminator on pixels.
     pub starts_on: bool,
+    /// Along each side. Frozen features are local, so a discriminator on them needs help with the layout too.
+    pub cells: i64,
 }
 
 impl Guidance {
-    const WEIGHT: f64 = 150.0;
     const FIRST_STEPS: f64 = 1500.0;
 
-    pub fn loss(self, real: &Tensor, fake: &Tensor, discriminator_loss: &Tensor, step: &Tensor) -> Tensor {
-        // Rows first: a sum with only three values in its inner loop is slow on the CPU.
-        let mean = |images: &Tensor| with_mean(&images.mean_dim(1, true, None)).1;
+    /// For a discriminator that has no handicap to go by.
+    pub fn strength(self, discriminator_loss: &Tensor, step: &Tensor) -> Tensor {
         let early = (step / -Self::FIRST_STEPS + 1.0).relu() * f64::from(self.starts_on);
-        let strength = (1f64 - discriminator_loss.detach()).maximum(&early);
-        (mean(fake) - mean(real)).square().mean(None) * strength * Self::WEIGHT
+        (1f64 - discriminator_loss.detach()).maximum(&early)
     }
 }
 
@@ -49,11 +61,13 @@ mod tests {
     #[test]
     fn guidance_sees_only_mean_colour_and_acts_only_early_or_while_the_discriminator_wins() {
         let real = Tensor::arange(24, tch::kind::FLOAT_CPU).view([2, 2, 2, 3]);
-        let loss = |fake: Tensor, starts_on, own: f32, step: f32| {
-            Guidance { starts_on }.loss(&real, &fake, &own.into(), &step.into()).double_value(&[]) / Guidance::WEIGHT
+        assert_eq!(mean_gap(&real, &real.flip([1, 2]), 1).double_value(&[]), 0.0);
+        assert!(mean_gap(&real, &real.flip([1, 2]), 2).double_value(&[]) > 0.0);
+        assert_eq!(mean_gap(&real, &(&real + 2), 1).double_value(&[]), 600.0);
+        let strength = |starts_on, own: f32, step: f32| {
+            Guidance { starts_on, cells: 1 }.strength(&own.into(), &step.into()).double_value(&[])
         };
-        assert_eq!(loss(real.flip([1, 2]), true, 0.5, 0.0), 0.0);
-        assert_eq!([loss(&real + 2, false, 0.5, 0.0), loss(&real + 2, false, 1.5, 0.0)], [2.0, 0.0]);
-        assert_eq!([loss(&real + 2, true, 1.5, 0.0), loss(&real + 2, true, 1.5, 9999.0)], [4.0, 0.0]);
+        assert_eq!([strength(false, 0.5, 0.0), strength(false, 1.5, 0.0)], [0.5, 0.0]);
+        assert_eq!([strength(true, 1.5, 0.0), strength(true, 1.5, 9999.0)], [1.0, 0.0]);
     }
 }

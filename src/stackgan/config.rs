@@ -1,11 +1,16 @@
 //! What a StackGAN generator is, as stored in its checkpoint.
 
 use serde::{Deserialize, Serialize};
+use tch::{Kind, Tensor};
 
 use crate::error::{Result, ensure, ensure_within};
 use crate::nn::Activation;
 use crate::text;
 use crate::train::Recipe;
+
+/// The most pixels on the sketch's shorter side.
+const SKETCH_SIDE: i64 = 64;
+const MOST_SIDE: i64 = 512;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -16,7 +21,7 @@ pub enum Arch {
     V2,
 }
 
-/// Where caption embeddings come from.
+/// Where the embeddings that condition the generator come from.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Text {
@@ -36,6 +41,10 @@ pub enum Text {
     Embeddings {
         size: i64,
     },
+    /// One-hot. Each label is a number or a name; its place is the class's index.
+    Classes {
+        labels: Vec<serde_json::Value>,
+    },
 }
 
 impl Text {
@@ -44,6 +53,66 @@ impl Text {
             Self::None => None,
             Self::Encoder { encoder } => Some(encoder.size),
             Self::Pretrained { size, .. } | Self::Embeddings { size } => Some(*size),
+            Self::Classes { labels } => Some(labels.len() as i64),
+        }
+    }
+
+    /// Checks a user's `[N, D]` embeddings, or `[N]` class indices.
+    pub fn check(&self, conditions: Option<&Tensor>) -> Result<()> {
+        let holds = |test: Tensor| test.all().int64_value(&[]) == 1;
+        if let (Self::Classes { labels }, Some(indices)) = (self, conditions)
+            && indices.dim() == 1
+            && indices.kind() == Kind::Int64
+        {
+            let count = labels.len() as i64;
+            ensure!(
+                holds(indices.clamp(0, count - 1).eq_tensor(indices)),
+                "a class index is outside the model's {count}"
+            );
+            return Ok(());
+        }
+        let given = conditions.map(Tensor::size);
+        ensure!(
+            given.as_ref().map(|size| size.get(1..).unwrap_or_default())
+                == self.size().as_ref().map(std::slice::from_ref),
+            "the embeddings have shape {:?}, but the model takes [N, {}]",
+            given.unwrap_or_default(),
+            self.size().unwrap_or(0)
+        );
+        ensure!(conditions.is_none_or(|all| holds(all.isfinite())), "an embedding holds NaN or infinity");
+        Ok(())
+    }
+}
+
+/// Of an image. A square one is stored as its side.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Size {
+    Square(i64),
+    Oblong([i64; 2]),
+}
+
+impl Size {
+    /// The height and the width.
+    pub fn sides(self) -> [i64; 2] {
+        match self {
+            Self::Square(side) => [side; 2],
+            Self::Oblong(sides) => sides,
+        }
+    }
+
+    /// How often the sketch is doubled on the way to this size.
+    pub fn doublings(self) -> u32 {
+        let [height, width] = self.sides();
+        (0..).find(|&count| height.min(width).min(MOST_SIDE) <= SKETCH_SIDE << count).unwrap_or(0)
+    }
+}
+
+impl std::fmt::Display for Size {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Square(side) => write!(formatter, "{side}"),
+            Self::Oblong([height, width]) => write!(formatter, "({height}, {width})"),
         }
     }
 }
@@ -55,7 +124,7 @@ pub struct Config {
     /// Decides how weights start, and how the model is trained.
     pub recipe: Recipe,
     /// Of the last stage's image.
-    pub size: i64,
+    pub size: Size,
     pub text: Text,
     /// Lengths of z and of the condition c.
     pub noise: i64,
@@ -65,20 +134,37 @@ pub struct Config {
     /// Follows Conditioning Augmentation's linear layer.
     pub condition_activation: Activation,
     pub activation: Activation,
-    /// Features of the first stage at 4, 8, 16, 32 and 64 pixels.
+    /// Features of the first stage, from a 16th of the sketch's size up to all of it.
     pub widths: [i64; 5],
-    /// V1: Stage-II's width at 64 pixels. V2: the width at 128 pixels. It halves with each doubling of the size.
+    /// V1: Stage-II's width at the sketch's size. V2: the width at twice that. It halves with each doubling.
     pub later_width: i64,
     /// In each later stage.
     pub residuals: i64,
+    /// The fast recipe's generator: z and c scale and shift every norm, and a later stage only adds finer detail to the
+    /// image before it. Otherwise the generator has the published shape.
+    #[serde(default)]
+    pub modulated: bool,
 }
 
 impl Config {
+    pub fn check_size(&self) -> Result<()> {
+        self.size
+            .sides()
+            .into_iter()
+            .try_for_each(|side| ensure_within("each side of size", side, SKETCH_SIDE, MOST_SIDE))?;
+        ensure!(
+            self.modulated || matches!(self.size, Size::Square(64 | 128 | 256)),
+            "a generator of the published shape draws 64, 128 or 256 pixels, not {}",
+            self.size
+        );
+        Ok(())
+    }
+
     pub fn check(&self) -> Result<()> {
-        ensure!([64, 128, 256].contains(&self.size), "size must be 64, 128 or 256, not {}", self.size);
+        self.check_size()?;
         ensure!(
             self.arch == Arch::V2 || self.text.size().is_some(),
-            "arch=\"v1\" needs captions; without them use arch=\"v2\""
+            "arch=\"v1\" needs captions or labels; without them use arch=\"v2\""
         );
         let lengths = [self.noise, self.condition, self.text.size().unwrap_or(1)];
         self.widths
@@ -89,10 +175,21 @@ impl Config {
         ensure_within("residuals", self.residuals, 0, 32)
     }
 
-    /// Each stage's image size.
-    pub fn sizes(&self) -> Vec<i64> {
-        let is_drawn = |&size: &i64| size == 64 || size == self.size || (self.arch == Arch::V2 && size < self.size);
-        [64, 128, 256].into_iter().filter(is_drawn).collect()
+    /// For each stage, how often its image is halved from the last one's.
+    pub fn halvings(&self) -> Vec<u32> {
+        let most = self.size.doublings();
+        (0..=most).rev().filter(|&count| self.arch == Arch::V2 || count == 0 || count == most).collect()
+    }
+
+    /// Each stage's height and width.
+    pub fn sizes(&self) -> Vec<[i64; 2]> {
+        self.halvings().into_iter().map(|count| self.size.sides().map(|side| side >> count)).collect()
+    }
+
+    /// The height and width of the first features. What they grow to beyond `size` is cut off.
+    pub fn grid(&self) -> [i64; 2] {
+        let growth = 16 << self.size.doublings();
+        self.size.sides().map(|side| (side + growth - 1) / growth)
     }
 
     /// Normal values that one image takes: z, then Conditioning Augmentation's for up to two stages.

@@ -3,23 +3,23 @@
 pub mod augmentation;
 pub mod colour;
 pub mod config;
-mod critic;
+mod discriminator;
 pub mod generator;
 pub mod objective;
 pub mod recipe;
-
-use std::ops::Range;
+pub mod start;
+mod views;
 
 use tch::{Device, Kind, Tensor};
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, ensure, ensure_returnable, ensure_within};
+use crate::error::{Result, ensure, ensure_returnable, ensure_within, invalid};
 use crate::model::{Model, Network};
 use crate::nn::Mode;
 use crate::random::{self, Purpose};
 use crate::text::TextEncoder;
 use crate::train::images::quantised;
-use generator::Generator;
+use generator::{Generator, Stages};
 
 /// `[count, noise_size]`: the noise of the images numbered `images`.
 pub fn noise(seed: u64, images: impl Iterator<Item = i64>, size: i64) -> Tensor {
@@ -27,14 +27,21 @@ pub fn noise(seed: u64, images: impl Iterator<Item = i64>, size: i64) -> Tensor 
     Tensor::stack(&each.collect::<Vec<_>>(), 0)
 }
 
+pub enum Noise {
+    /// Image `k` takes that of the seed and `k`.
+    Seed(u64),
+    /// `[images, noise_size]`
+    Given(Tensor),
+}
+
 pub struct Request<'a> {
-    /// `[captions, D]`, or none for a model without captions.
-    pub embeddings: Option<&'a Tensor>,
+    /// Embeddings `[captions, D]` or class indices `[captions]`; none for a model without either.
+    pub conditions: Option<&'a Tensor>,
     /// Images of each caption.
     pub each: i64,
-    pub seed: u64,
-    /// Whether every image takes the first one's noise, as an interpolation does.
-    pub shares_noise: bool,
+    pub noise: Noise,
+    /// Scales the noise.
+    pub truncation: f64,
     /// Negative ones count from the end.
     pub stage: i64,
     pub precision: Kind,
@@ -49,40 +56,55 @@ impl Model<Generator> {
             .map(|text| Checkpoint::new(TextEncoder::KIND, &text.config, self.params.under("text.")))
     }
 
-    /// Uint8 `[captions * each, size, size, 3]`, on the CPU. The weights must not change between calls.
+    /// The mean and the standard deviation of the sketch's condition, each `[captions, condition]`.
+    pub fn condition(&self, conditions: &Tensor) -> Result<[Tensor; 2]> {
+        let _guard = tch::no_grad_guard();
+        self.config.text.check(Some(conditions))?;
+        let embeddings = self.network.standardised(&conditions.to_device(self.params.device));
+        let (augmentation, embeddings) = (self.network.augmentations().next().zip(embeddings))
+            .ok_or_else(|| invalid!("this model was trained without captions, so it has no condition"))?;
+        Ok(augmentation.distribution(&embeddings))
+    }
+
+    /// Uint8 `[captions * each, height, width, 3]`, on the CPU. The weights must not change between calls.
     pub fn sample(&self, request: &Request, mut progress: impl FnMut(f64) -> Result<()>) -> Result<Tensor> {
         let _guard = tch::no_grad_guard();
-        let (&Request { embeddings, each, seed, shares_noise, stage, precision }, device) =
-            (request, self.params.device);
-        let (sizes, wanted) = (self.config.sizes(), self.config.text.size());
+        let &Request { conditions, each, truncation, stage, precision, .. } = request;
+        let device = self.params.device;
+        let sizes = self.config.sizes();
         ensure_within("stage", stage, -(sizes.len() as i64), sizes.len() as i64 - 1)?;
-        let (stage, given) = (stage.rem_euclid(sizes.len() as i64) as usize, embeddings.map(Tensor::size));
-        ensure!(
-            given.as_ref().map(|size| &size[1..]) == wanted.as_ref().map(std::slice::from_ref),
-            "the embeddings have shape {:?}, but the model takes [N, {}]",
-            given.unwrap_or_default(),
-            wanted.unwrap_or(0)
-        );
-        ensure!(
-            embeddings.is_none_or(|all| all.isfinite().all().int64_value(&[]) == 1),
-            "an embedding holds NaN or infinity"
-        );
-        let (size, count) = (sizes[stage], given.map_or(1, |size| size[0]).saturating_mul(each));
-        ensure_returnable(count, size * size * 3)?;
+        self.config.text.check(conditions)?;
+        let stage = stage.rem_euclid(sizes.len() as i64) as usize;
+        let [height, width] = sizes[stage];
+        let count = conditions.map_or(1, |all| all.size()[0]).saturating_mul(each);
+        ensure_returnable(count, height * width * 3)?;
+        let noise_size = self.config.noise_size();
+        if let Noise::Given(given) = &request.noise {
+            ensure!(
+                given.size() == [count, noise_size],
+                "noise must have shape [{count}, {noise_size}], a row for each image, not {:?}",
+                given.size()
+            );
+            ensure!(given.isfinite().all().int64_value(&[]) == 1, "the noise holds NaN or infinity");
+        }
 
-        let result = Tensor::empty([count, size, size, 3], (Kind::Uint8, Device::Cpu));
-        let features = self.config.widths[4].max(self.config.later_width) * size * size;
+        let result = Tensor::empty([count, height, width, 3], (Kind::Uint8, Device::Cpu));
+        let features = self.config.widths[4].max(self.config.later_width) * height * width;
         let chunk = ((if device.is_cuda() { 1 << 28 } else { 1 << 21 }) / features).max(1);
-        for Range { start, end } in (0..count).step_by(chunk as usize).map(|start| start..count.min(start + chunk)) {
-            let noise =
-                noise(seed, (start..end).map(|image| if shares_noise { 0 } else { image }), self.config.noise_size());
+        for start in (0..count).step_by(chunk as usize) {
+            let end = count.min(start + chunk);
+            let noise = match &request.noise {
+                Noise::Seed(seed) => noise(*seed, start..end, noise_size),
+                Noise::Given(given) => given.slice(0, start, end, 1),
+            };
             let rows = Tensor::from_slice(&(start..end).map(|image| image / each).collect::<Vec<_>>());
-            let standard = (self.network.standardiser.as_ref().zip(embeddings))
-                .map(|(standardiser, all)| standardiser.forward(&all.index_select(0, &rows).to_device(device)));
+            let embeddings =
+                conditions.and_then(|all| self.network.standardised(&all.index_select(0, &rows).to_device(device)));
+            let noise = noise.to_device(device) * truncation;
             let drawn = self.network.forward(
-                standard.as_ref(),
-                &noise.to_device(device),
-                stage..=stage,
+                embeddings.as_ref(),
+                &noise,
+                &Stages::whole(stage..=stage),
                 Mode::frozen(precision),
             );
             result.slice(0, start, end, 1).copy_(&quantised(&drawn.images[0], 256).to_kind(Kind::Uint8).contiguous());

@@ -1,162 +1,193 @@
 //! The adversarial step: the generator runs once, then the discriminators learn, then the generator.
 
-use std::ops::RangeInclusive;
-
 use tch::{Kind, Tensor};
 
-use super::augmentation::Augmentation;
 use super::colour;
 use super::config::{Arch, Config, Text};
-use super::critic::{self, Captions, Critic};
-use super::generator::Generator;
+use super::discriminator::{Captions, Discriminator, Pixels, Projected, Published};
+use super::generator::{Drawn, Generator, Stages};
 use super::recipe::{self, Options, Training};
-use crate::backend::replay::{Inputs, upload_all};
+use super::start::Start;
+use super::views::{self, View};
+use crate::backend::replay::{Inputs, upload, upload_all};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
+use crate::features::FeatureNetwork;
 use crate::model::Model;
 use crate::nn::Mode;
-use crate::nn::params::{Params, Source};
+use crate::nn::params::{Params, Scope, Source};
 use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
-use crate::train::images::{Examples, crop_and_flip, scaled, shrunk};
+use crate::train::images::Examples;
 use crate::train::{Objective, Pace, Recipe, Run, Step};
 
-/// Every caption's embedding, `[captions, D]`, and how many of them each image owns.
-pub type Embedded<'a> = (&'a Tensor, &'a [i64]);
+/// Real images whose features set the scale of a projected discriminator's inputs.
+const CALIBRATION_IMAGES: i64 = 32;
+/// The share of the KL term that a full handicap takes away, so that more of the caption gets through.
+const DIVERGENCE_RELIEF: f64 = 0.7;
 
-/// What the generator starts from.
-pub enum Start<'a> {
-    /// A trained text encoder, if `Text` names one.
-    Fresh(Text, Option<&'a Checkpoint>),
-    /// A generator, whose stages stay. Larger ones are added to it.
-    From(&'a Checkpoint),
+/// What the generator learns from.
+pub struct Dataset<'a> {
+    /// Uint8 RGB, at least as large as the generator draws. Each step crops them at random.
+    pub images: &'a Tensor,
+    /// Every caption's embedding `[captions, D]`, or every image's class index `[N]`.
+    pub conditions: Option<&'a Tensor>,
+    /// How many of those each image owns.
+    pub counts: &'a [i64],
 }
 
 pub struct Adversarial {
     model: Model<Generator>,
-    /// The stages that learn: all of V2's, or the last of V1's.
-    stages: RangeInclusive<usize>,
-    critics: (Vec<Box<dyn Critic>>, Params),
+    views: Vec<View>,
+    /// One for each view.
+    discriminators: Vec<Box<dyn Discriminator>>,
+    discriminator_params: Params,
+    features: Option<FeatureNetwork>,
     generator_optimiser: Optimiser,
-    critic_optimiser: Optimiser,
+    discriminator_optimiser: Optimiser,
     images: Examples,
-    captions: Option<(Examples, Ownership)>,
+    conditions: Option<(Examples, Ownership)>,
     training: Training,
     run: Run,
 }
 
 impl Adversarial {
-    /// `images` are uint8 RGB, at least `options.size` a side; each step crops them at random.
     pub fn new(
         options: &Options,
-        start: Start,
-        images: &Tensor,
-        embedded: Option<Embedded>,
+        start: &Start,
+        data: &Dataset,
+        features: Option<FeatureNetwork>,
         run: &Run,
     ) -> Result<Self> {
-        let (is_fresh, device) = (matches!(start, Start::Fresh(..)), run.device);
-        let (config, inherited) = match start {
-            Start::Fresh(text, encoder) => {
-                (options.config(text), encoder.map(|encoder| encoder.tensors_under("text.")))
-            }
-            Start::From(earlier) => {
-                let config = Model::<Generator>::from_checkpoint(earlier, device)?.config;
-                ensure!(
-                    options.size >= config.size,
-                    "the model draws {} pixels, so size cannot be {}",
-                    config.size,
-                    options.size
-                );
-                ensure!(
-                    config.arch == Arch::V2 || [64, options.size].contains(&config.size),
-                    "a trained Stage-II cannot grow: keep size={}, or start from the run's stage-1 folder",
-                    config.size
-                );
-                // A lone first stage is the same in both architectures, so either can extend it.
-                let later = if config.size == 64 && options.size > 64 {
-                    Options { recipe: config.recipe, ..*options }.config(Text::None)
-                } else {
-                    config.clone()
-                };
-                let Config { arch, later_width, residuals, .. } = later;
-                (Config { arch, size: options.size, later_width, residuals, ..config }, Some(earlier.tensors_under("")))
-            }
-        };
-        let fresh = Model::<Generator>::new(config, Source::Seed(run.seed), device)?;
-        if fresh.config.recipe == Recipe::Fast {
-            fresh.network.augmentations().for_each(Augmentation::start_narrow);
-        }
-        let model = fresh.copy_with(inherited.into_iter().flatten())?;
-        let (config, size) = (&model.config, images.size());
+        let model = start.build(options, recipe::scale(data.images.size()[0] as usize, run), run)?;
+        let config = &model.config;
+        data.check(config)?;
         ensure!(
-            images.kind() == Kind::Uint8 && size[1].min(size[2]) >= config.size && size[3] == 3,
-            "StackGAN trains on 8-bit RGB images of at least {} pixels a side",
-            config.size
+            config.recipe == Recipe::Fast || (options.matching_weight.is_none() && features.is_none()),
+            "only the fast recipe has a matching_weight and features"
         );
-        let width = embedded.map(|(embeddings, _)| embeddings.size()[1]);
-        ensure!(
-            width == config.text.size(),
-            "the model takes embeddings of size {:?}, not {width:?}",
-            config.text.size()
-        );
-        let mut captions = None;
-        if let Some((standardiser, (embeddings, counts))) = model.network.standardiser.as_ref().zip(embedded) {
-            ensure!(embeddings.isfinite().all().int64_value(&[]) == 1, "an embedding holds NaN or infinity");
-            if is_fresh {
-                standardiser.fit(embeddings, true);
+        let count = data.images.size()[0];
+        let mut conditions = None;
+        if let Some((standardiser, values)) = model.network.standardiser.as_ref().zip(data.conditions) {
+            match &start.text {
+                Some(Text::Classes { labels }) => standardiser.fit_one_hot(labels.len()),
+                Some(_) => standardiser.fit(values, true),
+                None => {}
             }
-            captions = Some((
-                Examples::new(embeddings, device),
-                Ownership::new(counts, size[0], embeddings.size()[0] as usize)?,
-            ));
+            let ownership = Ownership::new(data.counts, count, values.size()[0] as usize)?;
+            conditions = Some((Examples::new(values, run.device), ownership));
         }
 
-        ensure!(
-            options.matching_weight.is_none() || config.recipe == Recipe::Fast,
-            "only the fast recipe has a matching_weight"
-        );
-        let sizes = config.sizes();
-        let stages = if config.arch == Arch::V1 { sizes.len() - 1 } else { 0 }..=sizes.len() - 1;
-        let critics = Params::build(Source::Seed(!run.seed), device, |scope| {
-            sizes[stages.clone()]
-                .iter()
-                .map(|&size| critic::new(&scope.at(size), config, size, options.matching_weight))
-                .collect()
+        let images = Examples::new(data.images, run.device);
+        let training = recipe::training(config, options, features.is_some(), images.count(), run);
+        let views = views::of(config);
+        let examples: Vec<_> =
+            views.iter().map(|view| Some(real_features(view, &images, features.as_ref()?, run))).collect();
+        let (discriminators, discriminator_params) = Params::build(Source::Seed(!run.seed), run.device, |scope| {
+            let each = views.iter().zip(&examples);
+            each.map(|(view, examples)| discriminator(scope, config, view, examples.as_deref(), &training)).collect()
         })?;
-        let mut training = recipe::training(config, size[0] as usize, run);
-        training.colour_consistency = options.colour_consistency.unwrap_or(training.colour_consistency);
-        let learns = |name: &str| stages.clone().any(|stage| name.starts_with(&format!("stages.{stage}.")));
+        // All of V2's stages learn, and the last of V1's.
+        let learning = if config.arch == Arch::V1 { format!("stages.{}.", views[0].stage) } else { "stages.".into() };
+        let learners = model.params.entries.iter().filter(|param| param.name.starts_with(&learning));
         Ok(Self {
-            generator_optimiser: Optimiser::new(
-                model.params.entries.iter().filter(|param| learns(&param.name)),
-                training.generator,
-            ),
-            critic_optimiser: Optimiser::new(&critics.1.entries, training.critics),
-            images: Examples::new(images, device),
+            generator_optimiser: Optimiser::new(learners, training.generator),
+            discriminator_optimiser: Optimiser::new(&discriminator_params.entries, training.discriminators),
             model,
-            stages,
-            critics,
-            captions,
+            views,
+            discriminators,
+            discriminator_params,
+            features,
+            images,
+            conditions,
             training,
             run: *run,
         })
     }
 
-    /// One caption for each image of `batch`, and noise.
+    /// One caption for each image of `batch`, the noise, and the corners of any windows.
     fn draw_prompts(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
-        let captions = self.captions.as_ref();
-        let captions =
-            captions.map(|(all, owners)| ("captions", all.pick(&Tensor::from_slice(&owners.pick(batch, rng)))));
-        let noise = random::normal(rng, &[batch.size()[0], self.model.config.noise_size()]);
-        captions.into_iter().chain([("noise", noise)]).collect()
+        let count = batch.size()[0];
+        let mut inputs = Inputs::new();
+        if let Some((all, ownership)) = &self.conditions {
+            inputs.insert("captions", all.pick(&Tensor::from_slice(&ownership.pick(batch, rng))));
+        }
+        inputs.insert("noise", random::normal(rng, &[count, self.model.config.noise_size()]));
+        let corners: Vec<Tensor> = self.views.iter().filter_map(|view| view.random_corners(count, rng)).collect();
+        if !corners.is_empty() {
+            inputs.insert("corners", Tensor::stack(&corners, 0));
+        }
+        inputs
     }
 
-    /// Standardised.
-    fn embeddings(&self, inputs: &Inputs) -> Option<Tensor> {
-        let ((all, _), standardiser) = self.captions.as_ref().zip(self.model.network.standardiser.as_ref())?;
-        Some(standardiser.forward(&all.rows(&inputs["captions"])))
+    /// The standardised embeddings of `draw_prompts`, and one image for each view.
+    fn generate(&self, generator: &Generator, inputs: &Inputs, mode: Mode) -> (Option<Tensor>, Drawn) {
+        let embeddings =
+            self.conditions.as_ref().and_then(|(all, _)| generator.standardised(&all.rows(&inputs["captions"])));
+        let stages = Stages {
+            wanted: self.views[0].stage..=self.views[self.views.len() - 1].stage,
+            corners: &inputs.get("corners").map(|corners| corners.unbind(0)).unwrap_or_default(),
+        };
+        let drawn = generator.forward(embeddings.as_ref(), &inputs["noise"], &stages, mode);
+        (embeddings, drawn)
     }
+
+    /// What each discriminator takes in. `side` is 0 for real images and 1 for generated ones.
+    fn shown(&self, images: &[Tensor], inputs: &Inputs, side: i64) -> Vec<Vec<Tensor>> {
+        let show = |(index, view): (usize, &View)| {
+            let discriminator = &self.discriminators[index];
+            let Some((network, handicap)) = self.features.as_ref().zip(discriminator.handicap()) else {
+                return vec![view.pixels(&images[index])];
+            };
+            let noisy = view.with_noise(&images[index], &inputs["grain"], &handicap);
+            discriminator.prepare(view.features(network, &noisy, &inputs["shifts"].get(index as i64).get(side)))
+        };
+        self.views.iter().enumerate().map(show).collect()
+    }
+}
+
+impl Dataset<'_> {
+    fn check(&self, config: &Config) -> Result<()> {
+        let [height, width] = config.size.sides();
+        let fits = matches!(self.images.size()[..], [_, rows, columns, 3] if rows >= height && columns >= width);
+        ensure!(
+            fits && self.images.kind() == Kind::Uint8,
+            "StackGAN trains on 8-bit RGB images of at least {} pixels a side",
+            config.size
+        );
+        config.text.check(self.conditions)
+    }
+}
+
+fn real_features(view: &View, images: &Examples, network: &FeatureNetwork, run: &Run) -> Vec<Tensor> {
+    let rng = &mut random::stream(run.seed, Purpose::Calibration, u64::MAX);
+    let picked = images.pick(&random::integers(rng, CALIBRATION_IMAGES, images.count() as i64));
+    let crops = view.random_crops(images, CALIBRATION_IMAGES, false, rng);
+    let shifts = view.random_shifts(CALIBRATION_IMAGES, rng).get(0);
+    let [picked, crops, shifts] = [picked, crops, shifts].map(|tensor| upload(&tensor, run.device));
+    view.features(network, &view.real(&images.rows(&picked), &crops, run.precision), &shifts)
+}
+
+/// `examples` are some real images' features, if there is a frozen network.
+fn discriminator(
+    scope: &Scope,
+    config: &Config,
+    view: &View,
+    examples: Option<&[Tensor]>,
+    training: &Training,
+) -> Result<Box<dyn Discriminator>> {
+    let side = config.sizes()[view.stage][0];
+    let scope = &scope.at(side);
+    // A window shows too little to be matched with its caption.
+    let embedding = config.text.size().filter(|_| !view.is_window());
+    Ok(match (config.recipe, examples) {
+        (Recipe::Paper, _) => Box::new(Published::new(scope, config, side)?),
+        (Recipe::Fast, Some(examples)) => {
+            Box::new(Projected::new(scope, examples, embedding, training.matching_weight)?)
+        }
+        (Recipe::Fast, None) => Box::new(Pixels::new(scope, view.canvas(), embedding, training.matching_weight)?),
+    })
 }
 
 impl Objective for Adversarial {
@@ -165,69 +196,89 @@ impl Objective for Adversarial {
     }
 
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
-        let crops = self.images.random_crops(batch.size()[0], [self.model.config.size; 2], rng);
-        self.draw_prompts(batch, rng)
-            .into_iter()
-            .chain([("images", self.images.pick(batch)), ("crops", crops)])
-            .collect()
+        let count = batch.size()[0];
+        // Whole views share one crop, so that a real image is the same picture at each size.
+        let shared = self.images.random_crops(count, self.model.config.size.sides(), self.training.flip, rng);
+        let crop = |view: &View| match view.is_window() {
+            true => view.random_crops(&self.images, count, self.training.flip, rng),
+            false => shared.shallow_clone(),
+        };
+        let crops: Vec<Tensor> = self.views.iter().map(crop).collect();
+        let mut inputs = self.draw_prompts(batch, rng);
+        inputs.extend([("images", self.images.pick(batch)), ("crops", Tensor::stack(&crops, 0))]);
+        if self.features.is_some() {
+            let shifts: Vec<Tensor> = self.views.iter().map(|view| view.random_shifts(count, rng)).collect();
+            inputs.insert("grain", views::random_grain(&self.views, rng));
+            inputs.insert("shifts", Tensor::stack(&shifts, 0));
+        }
+        inputs
     }
 
     fn step(&mut self, step: &mut Step) {
-        let (size, precision, inputs) = (self.model.config.size, step.precision, step.inputs);
-        let real = crop_and_flip(&self.images.rows(&inputs["images"]), [size, size], &inputs["crops"]);
-        let (real, embeddings) = (scaled(&real, 256, precision), self.embeddings(inputs));
-        let drawn = self.model.network.forward(
-            embeddings.as_ref(),
-            &inputs["noise"],
-            self.stages.clone(),
-            Mode::training(precision),
-        );
-        let (mean, players) =
-            (drawn.condition.as_ref().map(|condition| &condition.mean), || self.critics.0.iter().zip(&drawn.images));
-        let captions = embeddings.as_ref().zip(mean).map(|(embeddings, mean)| Captions { embeddings, mean });
+        let Step { inputs, precision, .. } = *step;
+        let photographs = self.images.rows(&inputs["images"]);
+        let crops = self.views.iter().zip(inputs["crops"].unbind(0));
+        let real_images: Vec<Tensor> = crops.map(|(view, crops)| view.real(&photographs, &crops, precision)).collect();
+        let (embeddings, drawn) = self.generate(&self.model.network, inputs, Mode::training(precision));
+        // The generated images' features serve both players.
+        let real = self.shown(&real_images, inputs, 0);
+        let fake = self.shown(&drawn.images, inputs, 1);
+        let captions = (embeddings.as_ref().zip(drawn.condition.as_ref()))
+            .map(|(embeddings, condition)| Captions { embeddings, mean: &condition.mean });
+        let captions_of = |index: usize| captions.filter(|_| !self.views[index].is_window());
 
-        let real_like = |fake: &Tensor| shrunk(&real, size / fake.size()[1]);
-        let own_losses: Vec<Tensor> = players()
-            .map(|(critic, fake)| critic.own_loss(&real_like(fake), &fake.detach(), captions, precision))
-            .collect();
+        let handicap = self.discriminators[0].handicap();
+        let own_loss = |(index, discriminator): (usize, &dyn Discriminator)| {
+            let fake: Vec<Tensor> = fake[index].iter().map(Tensor::detach).collect();
+            discriminator.own_loss(&real[index], &fake, captions_of(index), precision)
+        };
+        let own_losses: Vec<Tensor> = self.discriminators.iter().map(Box::as_ref).enumerate().map(own_loss).collect();
         let loss: Tensor = own_losses.iter().sum();
-        step.minimise(&mut self.critic_optimiser, &loss);
+        step.minimise(&mut self.discriminator_optimiser, &loss);
         step.log("discriminator_loss", &loss);
 
-        let mut loss: Tensor = players().map(|(critic, fake)| critic.generator_loss(fake, captions, precision)).sum();
+        let adversarial_loss = |(index, discriminator): (usize, &dyn Discriminator)| {
+            let weight = if self.views[index].is_window() { self.training.window_weight } else { 1.0 };
+            discriminator.generator_loss(&real[index], &fake[index], captions_of(index), precision) * weight
+        };
+        let mut loss: Tensor = self.discriminators.iter().map(Box::as_ref).enumerate().map(adversarial_loss).sum();
         if let Some(divergence) = drawn.condition.as_ref().and_then(|condition| condition.divergence()) {
             step.log("kl", &divergence);
-            loss += divergence * self.training.divergence_weight;
+            let relief = handicap.as_ref().map_or_else(|| divergence.zeros_like(), |level| level * DIVERGENCE_RELIEF);
+            loss += divergence * (1f64 - relief) * self.training.divergence_weight;
+        }
+        if let Some(handicap) = &handicap {
+            step.log("handicap", handicap);
         }
         if let Some(guidance) = self.training.colour_guidance {
             // At the smallest size, which the larger ones build on.
-            loss += guidance.loss(&real, &drawn.images[0], &own_losses[0], &inputs["step"]);
+            let strength = handicap.unwrap_or_else(|| guidance.strength(&own_losses[0], &inputs["step"]));
+            loss += colour::mean_gap(&real_images[0], &drawn.images[0], guidance.cells) * strength;
         }
-        for pair in drawn.images.windows(2).filter(|_| self.training.colour_consistency > 0.0) {
-            loss += colour::change(&pair[0], &pair[1]) * self.training.colour_consistency;
+        if self.training.colour_consistency > 0.0 {
+            for pair in drawn.images.windows(2) {
+                loss += colour::change(&pair[0], &pair[1]) * self.training.colour_consistency;
+            }
         }
         step.minimise(&mut self.generator_optimiser, &loss);
         step.log("generator_loss", &loss);
     }
 
     fn parts(&self) -> (Vec<&Params>, Vec<&Optimiser>) {
-        (vec![&self.model.params, &self.critics.1], vec![&self.generator_optimiser, &self.critic_optimiser])
+        let networks = vec![&self.model.params, &self.discriminator_params];
+        (networks, vec![&self.generator_optimiser, &self.discriminator_optimiser])
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {
         let _guard = tch::no_grad_guard();
-        let (model, pace) = (self.model.copy_with(self.generator_optimiser.averaged())?, self.training.pace);
+        let model = self.model.copy_with(self.generator_optimiser.averaged())?;
+        let batch_size = self.training.pace.batch_size.max(8) as u64;
         // Averaged weights need batch-norm statistics of their own.
-        for pass in 0..256u64.div_ceil(pace.batch_size.max(8) as u64) {
+        for pass in 0..256u64.div_ceil(batch_size) {
             let rng = &mut random::stream(self.run.seed, Purpose::Calibration, pass);
-            let batch = random::integers(rng, pace.batch_size.max(8) as i64, pace.examples as i64);
+            let batch = random::integers(rng, batch_size as i64, self.images.count() as i64);
             let inputs = upload_all(&self.draw_prompts(&batch, rng), self.run.device);
-            model.network.forward(
-                self.embeddings(&inputs).as_ref(),
-                &inputs["noise"],
-                self.stages.clone(),
-                Mode::calibration(self.run.precision, pass),
-            );
+            self.generate(&model.network, &inputs, Mode::calibration(self.run.precision, pass));
         }
         Ok(model.checkpoint())
     }

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::colour::Guidance;
-use super::config::{Arch, Config, Text};
+use super::config::{Arch, Config, Size, Text};
 use crate::nn::Activation::{Glu, Identity, Leaky, Relu};
 use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Pace, Recipe, Run};
@@ -11,42 +11,91 @@ use crate::train::{Budget, Pace, Recipe, Run};
 /// Fewer images than this count as a small set.
 const SMALL_SET: usize = 4096;
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Copy, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
     pub arch: Arch,
     pub recipe: Recipe,
-    pub size: i64,
+    pub size: Size,
     pub augment: bool,
-    /// The weight of StackGAN++'s colour consistency. The recipe's if absent.
+    /// Whether half of the real images are mirrored. The recipe's choice if absent, as are the next two.
+    pub flip: Option<bool>,
+    /// The weight of StackGAN++'s colour consistency.
     pub colour_consistency: Option<f64>,
     /// The weight of the fast generator's contrastive loss.
     pub matching_weight: Option<f64>,
 }
 
+/// Of the fast recipe's generator.
+#[derive(Clone, Copy)]
+pub enum Scale {
+    Small,
+    Medium,
+    Large,
+}
+
+/// By the images that the run will see, which by default follow the size of the set.
+pub fn scale(examples: usize, run: &Run) -> Scale {
+    let Pace { batch_size, budget, .. } = fast_pace(examples, run);
+    // One core's pace at 128 pixels, whatever the machine, so that a call always gives one network. A GPU's is a guess.
+    let images_a_minute = if run.device.is_cuda() { 100_000.0 } else { 6000.0 };
+    let images = match budget {
+        Budget::Minutes(minutes) => minutes * images_a_minute,
+        Budget::Steps(steps) => steps as f64 * batch_size as f64,
+        Budget::Epochs(epochs) => epochs * examples as f64,
+    };
+    match images {
+        ..20_000.0 => Scale::Small,
+        ..200_000.0 => Scale::Medium,
+        _ => Scale::Large,
+    }
+}
+
 impl Options {
-    pub fn config(&self, text: Text) -> Config {
+    /// Without captions.
+    pub fn config(&self, scale: Scale) -> Config {
         let Self { arch, recipe, size, augment, .. } = *self;
-        let (noise, condition, condition_activation, activation, widths, later_width, residuals) = match (recipe, arch)
-        {
-            (Recipe::Paper, Arch::V1) => (100, 128, Leaky, Relu, [1024, 512, 256, 128, 64], 128, size / 64),
-            (Recipe::Paper, Arch::V2) => (100, 128, Glu, Glu, [1024, 512, 256, 128, 64], 32, 2),
-            (Recipe::Fast, Arch::V1) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 16, size / 64),
-            (Recipe::Fast, Arch::V2) => (48, 16, Identity, Relu, [192, 96, 64, 32, 16], 16, 1),
+        // A short z is learned sooner. A generator that cannot master a long one learns to ignore it.
+        let (noise, widths) = match scale {
+            Scale::Small => (6, [128, 96, 64, 32, 16]),
+            Scale::Medium => (12, [256, 192, 128, 64, 32]),
+            Scale::Large => (16, [384, 256, 160, 96, 48]),
         };
-        Config {
+        let published = Config {
             arch,
             recipe,
             size,
-            text,
-            noise,
-            condition,
+            text: Text::None,
+            noise: 100,
+            condition: 128,
             augment,
-            condition_activation,
-            activation,
-            widths,
-            later_width,
-            residuals,
+            condition_activation: Glu,
+            activation: Glu,
+            widths: [1024, 512, 256, 128, 64],
+            later_width: 32,
+            residuals: 2,
+            modulated: false,
+        };
+        match (recipe, arch) {
+            (Recipe::Paper, Arch::V2) => published,
+            (Recipe::Paper, Arch::V1) => Config {
+                condition_activation: Leaky,
+                activation: Relu,
+                later_width: 128,
+                residuals: 1 << size.doublings(),
+                ..published
+            },
+            (Recipe::Fast, _) => Config {
+                noise,
+                condition: 16,
+                condition_activation: Identity,
+                activation: Leaky,
+                widths,
+                later_width: if arch == Arch::V1 { 32 } else { 16 },
+                residuals: if arch == Arch::V1 { 2 } else { 0 },
+                modulated: true,
+                ..published
+            },
         }
     }
 }
@@ -54,36 +103,90 @@ impl Options {
 pub struct Training {
     pub pace: Pace,
     pub generator: Settings,
-    pub critics: Settings,
+    pub discriminators: Settings,
+    pub flip: bool,
     pub divergence_weight: f64,
+    pub matching_weight: f64,
+    /// Of a window's discriminator in the generator's loss.
+    pub window_weight: f64,
     pub colour_consistency: f64,
     pub colour_guidance: Option<Guidance>,
 }
 
-pub fn training(config: &Config, examples: usize, run: &Run) -> Training {
-    let colour_consistency = if config.text.size().is_none() && config.recipe == Recipe::Paper { 50.0 } else { 0.0 };
-    if config.recipe == Recipe::Paper {
-        let (batch_size, schedule, average) = match config.arch {
-            Arch::V1 => (64, Schedule::Halving { periods: 6 }, None),
-            Arch::V2 => (24, Schedule::Constant, Some(0.01)),
-        };
-        let critics = Settings::adam(run.rate.unwrap_or(2e-4), [0.5, 0.999], schedule);
-        let pace = run.pace(examples, batch_size, Budget::Epochs(600.0));
-        return Training {
-            pace,
-            generator: Settings { average, ..critics },
-            critics,
-            divergence_weight: 2.0,
-            colour_guidance: None,
-            colour_consistency,
-        };
+pub fn training(config: &Config, options: &Options, has_features: bool, examples: usize, run: &Run) -> Training {
+    let recipe = match config.recipe {
+        Recipe::Paper => paper(config, examples, run),
+        Recipe::Fast if has_features => on_features(config, examples, run),
+        Recipe::Fast => on_pixels(config, examples, run),
+    };
+    Training {
+        flip: options.flip.unwrap_or(recipe.flip),
+        matching_weight: options.matching_weight.unwrap_or(recipe.matching_weight),
+        // A modulated generator's stages agree in colour by construction.
+        colour_consistency: options
+            .colour_consistency
+            .filter(|_| !config.modulated)
+            .unwrap_or(recipe.colour_consistency),
+        ..recipe
     }
-    let adam = |rate| Settings::adam(rate, [0.0, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.3 });
+}
+
+fn paper(config: &Config, examples: usize, run: &Run) -> Training {
+    let (batch_size, schedule, average) = match config.arch {
+        Arch::V1 => (64, Schedule::Halving { periods: 6 }, None),
+        Arch::V2 => (24, Schedule::Constant, Some(0.01)),
+    };
+    let discriminators = Settings::adam(run.rate.unwrap_or(2e-4), [0.5, 0.999], schedule);
+    Training {
+        pace: run.pace(examples, batch_size, Budget::Epochs(600.0)),
+        generator: Settings { average, ..discriminators },
+        discriminators,
+        flip: true,
+        divergence_weight: 2.0,
+        matching_weight: 0.0,
+        window_weight: 0.0,
+        colour_consistency: if config.text.size().is_none() { 50.0 } else { 0.0 },
+        colour_guidance: None,
+    }
+}
+
+fn adam(rate: f64) -> Settings {
+    Settings::adam(rate, [0.0, 0.99], Schedule::Trapezoid { warm_up: 50, decay: 0.3 })
+}
+
+fn on_features(config: &Config, examples: usize, run: &Run) -> Training {
+    let rate = run.rate.unwrap_or(2.5e-3);
+    Training {
+        pace: fast_pace(examples, run),
+        generator: Settings { average: Some(0.05), ..adam(rate) },
+        // A discriminator that learns as fast as the generator makes it circle.
+        discriminators: adam(0.35 * rate),
+        flip: false,
+        divergence_weight: 1.0,
+        matching_weight: 0.15,
+        window_weight: 0.5,
+        colour_consistency: 0.0,
+        colour_guidance: config.text.size().map(|_| Guidance { starts_on: false, cells: 8 }),
+    }
+}
+
+/// By default each image is seen about 50 times, within limits that a small set needs and a large one can afford.
+fn fast_pace(examples: usize, run: &Run) -> Pace {
+    let (batch_size, most_steps) = if run.device.is_cuda() { (32, 100_000) } else { (8, 40_000) };
+    let steps = (50 * examples / batch_size).clamp(4000, most_steps);
+    run.pace(examples, batch_size, Budget::Steps(steps as u64))
+}
+
+fn on_pixels(config: &Config, examples: usize, run: &Run) -> Training {
     let rate = run.rate.unwrap_or(6e-4);
-    let pace = run.pace(examples, if run.device.is_cuda() { 64 } else { 8 }, Budget::Steps(40_000));
-    let generator = Settings { average: Some(0.05), ..adam(rate) };
-    // The branches' losses add up, so the KL term grows with their number.
-    let divergence_weight = 0.7 * if config.arch == Arch::V2 { config.sizes().len() as f64 } else { 1.0 };
-    let colour_guidance = config.text.size().map(|_| Guidance { starts_on: examples < SMALL_SET });
-    Training { pace, generator, critics: adam(3.0 * rate), divergence_weight, colour_consistency, colour_guidance }
+    // Where each stage has a discriminator, their losses add up, so the KL term grows with their number.
+    let judged = if config.arch == Arch::V2 && !config.modulated { config.sizes().len() } else { 1 };
+    Training {
+        generator: Settings { average: Some(0.05), ..adam(rate) },
+        discriminators: adam(3.0 * rate),
+        divergence_weight: 0.7 * judged as f64,
+        matching_weight: 0.2,
+        colour_guidance: config.text.size().map(|_| Guidance { starts_on: examples < SMALL_SET, cells: 1 }),
+        ..on_features(config, examples, run)
+    }
 }

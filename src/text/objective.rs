@@ -1,6 +1,10 @@
-//! The joint image-text embedding. The paper's image features come from a pretrained GoogLeNet; here a small network
-//! learns them alongside, so that nothing is downloaded.
+//! Training a text encoder. Reed's encoders learn to put a caption near its image. The paper's image features come from
+//! a pretrained GoogLeNet; here a small network learns them alongside, so that nothing is downloaded.
+//!
+//! That network sees little but colour. A bag needs none: it draws two captions of one image together, which keeps
+//! every word that tells images apart. One of the two is cut short, as people's prompts are.
 
+use rand::Rng;
 use serde::Deserialize;
 use tch::{Kind, Tensor};
 
@@ -10,12 +14,15 @@ use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::model::Model;
-use crate::nn::params::{Params, Source};
+use crate::nn::params::{Params, Scope, Source};
 use crate::nn::{self, pyramid::Downsampler};
 use crate::optim::{Optimiser, Schedule, Settings};
 use crate::random::Stream;
 use crate::train::images::{Examples, crop_and_flip, scaled};
 use crate::train::{Budget, Objective, Pace, Recipe, Run, Step};
+
+/// The least share of its words that a shortened caption keeps, on average.
+const LEAST_KEPT: f64 = 0.3;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,16 +32,50 @@ pub struct Options {
     layers: Option<i64>,
 }
 
-pub struct JointEmbedding {
-    model: Model<TextEncoder>,
-    tower: (Downsampler, Params),
-    optimiser: Optimiser,
-    options: Options,
+/// The network on the images' side.
+struct ImageEncoder {
+    network: Downsampler,
+    params: Params,
     images: Examples,
     crop: [i64; 2],
+}
+
+impl ImageEncoder {
+    fn new(images: &Tensor, size: i64, run: &Run) -> Result<Self> {
+        let (_, height, width, colours) = images.size4().expect("a batch of images");
+        let crop = [height, width].map(|side| (side * 16 + 18) / 19);
+        let build = |scope: &Scope| Downsampler::new(&scope.at("image"), crop, colours, size, true);
+        let (network, params) = Params::build(Source::Seed(!run.seed), run.device, build)?;
+        Ok(Self { network, params, images: Examples::new(images, run.device), crop })
+    }
+
+    fn forward(&self, step: &Step) -> Tensor {
+        let images = crop_and_flip(&self.images.rows(&step.inputs["images"]), self.crop, &step.inputs["crops"]);
+        self.network.forward(&scaled(&images, 256, step.precision)).to_kind(Kind::Float)
+    }
+}
+
+pub struct JointEmbedding {
+    model: Model<TextEncoder>,
+    image_encoder: Option<ImageEncoder>,
+    optimiser: Optimiser,
+    recipe: Recipe,
     captions: Vec<Vec<i64>>,
     ownership: Ownership,
     pace: Pace,
+}
+
+impl Options {
+    fn config(&self, captions: &[String]) -> Result<Config> {
+        let arch = self.arch;
+        let (widths, size) = match (arch, self.recipe) {
+            (Arch::BagOfBigrams, _) => ([64; 4], 64),
+            (_, Recipe::Fast) => ([32, 64, 128, 128], 128),
+            (_, Recipe::Paper) => ([128, if arch.by_word() { 512 } else { 384 }, 512, 512], 1024),
+        };
+        let recurrent_layers = self.layers.unwrap_or(i64::from(arch.is_recurrent()));
+        Ok(Config { arch, vocabulary: Vocabulary::of(captions)?, widths, recurrent_layers, size })
+    }
 }
 
 impl JointEmbedding {
@@ -48,43 +89,44 @@ impl JointEmbedding {
         start: Option<&Checkpoint>,
         run: &Run,
     ) -> Result<Self> {
-        let Options { arch, recipe, .. } = options;
-        let (count, height, width, colours) = images.size4().expect("a batch of images");
+        let count = images.size()[0];
         let ownership = Ownership::new(counts, count, captions.len())?;
-        let (widths, size, batch_size, rate, steps) = match recipe {
-            Recipe::Fast => ([32, 64, 128, 128], 128, 64, 4e-3, 3000),
-            Recipe::Paper => ([128, if arch.by_word() { 512 } else { 384 }, 512, 512], 1024, 40, 7e-4, 20_000),
-        };
-        let recurrent_layers = options.layers.unwrap_or(i64::from(arch.is_recurrent()));
         let model = match start {
             Some(start) => Model::<TextEncoder>::from_checkpoint(start, run.device)?.copy_with([])?,
-            None => {
-                let config = Config { arch, vocabulary: Vocabulary::of(captions)?, widths, recurrent_layers, size };
-                Model::new(config, Source::Seed(run.seed), run.device)?
-            }
+            None => Model::new(options.config(captions)?, Source::Seed(run.seed), run.device)?,
         };
-        let crop = [height, width].map(|side| (side * 16 + 18) / 19);
-        let tower = Params::build(Source::Seed(!run.seed), run.device, |scope| {
-            Downsampler::new(&scope.at("image"), crop, colours, model.config.size, true)
-        })?;
+        let is_bag = model.config.arch == Arch::BagOfBigrams;
+        let recipe = if is_bag { Recipe::Fast } else { options.recipe };
+        let image_encoder = (!is_bag).then(|| ImageEncoder::new(images, model.config.size, run)).transpose()?;
+        let (batch_size, rate, steps) = match recipe {
+            Recipe::Fast if is_bag => (256, 6e-3, 1200),
+            Recipe::Fast => (64, 4e-3, 3000),
+            Recipe::Paper => (40, 7e-4, 20_000),
+        };
         let schedule = Schedule::Trapezoid { warm_up: 50, decay: 0.9 };
         let settings = Settings {
             decay: 0.05,
             clip: Some(1.0),
             ..Settings::adam(run.rate.unwrap_or(rate), [0.9, 0.99], schedule)
         };
+        let image_params = image_encoder.iter().flat_map(|encoder| &encoder.params.entries);
         Ok(Self {
-            optimiser: Optimiser::new(model.params.entries.iter().chain(&tower.1.entries), settings),
+            optimiser: Optimiser::new(model.params.entries.iter().chain(image_params), settings),
             captions: model.network.encode(captions)?,
-            images: Examples::new(images, run.device),
             pace: run.pace(count as usize, batch_size, Budget::Steps(steps)),
             model,
-            tower,
-            options,
-            crop,
+            image_encoder,
+            recipe,
             ownership,
         })
     }
+}
+
+/// Some of a caption's words, in their order: at least one.
+fn shortened(words: &[i64], rng: &mut Stream) -> Vec<i64> {
+    let share = rng.random_range(LEAST_KEPT..1.0);
+    let certain = rng.random_range(0..words.len());
+    (0..words.len()).filter(|&index| index == certain || rng.random_bool(share)).map(|index| words[index]).collect()
 }
 
 /// DS-SJE: every mismatched pair should score at least 1 below the matching one, in both directions.
@@ -101,26 +143,40 @@ impl Objective for JointEmbedding {
     }
 
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
-        let crops = self.images.random_crops(batch.size()[0], self.crop, rng);
-        let picked = self.ownership.pick(batch, rng);
-        let captions: Vec<&[i64]> = picked.iter().map(|&index| &self.captions[index as usize][..]).collect();
-        [("images", self.images.pick(batch)), ("crops", crops), ("tokens", self.model.network.padded(&captions))].into()
+        let mut inputs = Inputs::new();
+        if let Some(ImageEncoder { images, crop, .. }) = &self.image_encoder {
+            let flip = self.recipe == Recipe::Paper;
+            inputs.insert("crops", images.random_crops(batch.size()[0], *crop, flip, rng));
+            inputs.insert("images", images.pick(batch));
+        }
+        let pick = |rng: &mut Stream| self.ownership.pick(batch, rng).into_iter().map(|at| &self.captions[at as usize]);
+        let mut captions: Vec<Vec<i64>> = pick(rng).cloned().collect();
+        if self.image_encoder.is_none() {
+            captions.extend(pick(rng).map(|words| shortened(words, rng)));
+        }
+        let captions: Vec<&[i64]> = captions.iter().map(Vec::as_slice).collect();
+        inputs.insert("tokens", self.model.network.padded(&captions));
+        inputs
     }
 
     fn step(&mut self, step: &mut Step) {
-        let images = crop_and_flip(&self.images.rows(&step.inputs["images"]), self.crop, &step.inputs["crops"]);
-        let images = self.tower.0.forward(&scaled(&images, 256, step.precision)).to_kind(Kind::Float);
+        let images = self.image_encoder.as_ref().map(|encoder| encoder.forward(step));
         let texts = self.model.network.forward(&step.inputs["tokens"], step.precision);
-        let loss = match self.options.recipe {
-            Recipe::Fast => nn::contrastive_loss(&images, &texts),
-            Recipe::Paper => structured_hinge(&images, &texts),
+        let loss = match (self.recipe, images) {
+            (Recipe::Paper, Some(images)) => structured_hinge(&images, &texts),
+            (Recipe::Fast, Some(images)) => nn::contrastive_loss(&images, &texts),
+            (_, None) => {
+                let [whole, short] = texts.chunk(2, 0).try_into().expect("two captions of each image");
+                nn::contrastive_loss(&short, &whole)
+            }
         };
         step.minimise(&mut self.optimiser, &loss);
         step.log("loss", &loss);
     }
 
     fn parts(&self) -> (Vec<&Params>, Vec<&Optimiser>) {
-        (vec![&self.model.params, &self.tower.1], vec![&self.optimiser])
+        let image_params = self.image_encoder.iter().map(|encoder| &encoder.params);
+        (std::iter::once(&self.model.params).chain(image_params).collect(), vec![&self.optimiser])
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {

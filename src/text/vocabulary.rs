@@ -85,6 +85,21 @@ impl Vocabulary {
         Ok(Lists { characters: commonest_first(texts.iter().flat_map(|text| text.chars())).collect(), words }.into())
     }
 
+    /// This vocabulary, followed by the new words and characters of `captions`. Every token keeps its number.
+    pub fn extended(&self, captions: &[String]) -> Result<Self> {
+        let mut lists = self.0.lists.clone();
+        let Lists { characters, words } = Self::of(captions)?.into();
+        lists.characters.extend(characters.chars().filter(|character| !self.0.characters.contains_key(character)));
+        lists.words.extend(words.into_iter().filter(|word| !self.words().contains_key(word)));
+        Ok(lists.into())
+    }
+
+    pub fn unknown_share(&self, captions: &[String]) -> f64 {
+        let texts: Vec<String> = captions.iter().map(|caption| normalised(caption)).collect();
+        let words = || texts.iter().flat_map(|text| text.split_whitespace());
+        words().filter(|&word| !self.words().contains_key(word)).count() as f64 / words().count().max(1) as f64
+    }
+
     pub fn tokens(&self, by_word: bool) -> i64 {
         SPECIAL_TOKENS + if by_word { self.0.lists.words.len() } else { self.0.lists.characters.chars().count() } as i64
     }

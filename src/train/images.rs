@@ -2,8 +2,8 @@
 
 use tch::{Device, Kind, Tensor};
 
-use crate::nn;
 use crate::random::{self, Stream};
+use crate::{kernels, nn};
 
 /// Data up to this size moves to the device whole. Larger data stays where it is, perhaps in a memory map.
 const MOST_DEVICE_BYTES: usize = 4 << 30;
@@ -34,9 +34,9 @@ impl Examples {
         if self.rows.device() == self.device { self.rows.index_select(0, picked) } else { picked.shallow_clone() }
     }
 
-    /// A random crop of `size` for each of `count` images, half of them mirrored: `[3, count, 1]` on the CPU.
-    pub fn random_crops(&self, count: i64, size: [i64; 2], rng: &mut Stream) -> Tensor {
-        let room = [self.rows.size()[1] - size[0], 1, self.rows.size()[2] - size[1]];
+    /// A random crop of `size` for each of `count` images, of which `flip` mirrors half: `[3, count, 1]` on the CPU.
+    pub fn random_crops(&self, count: i64, size: [i64; 2], flip: bool, rng: &mut Stream) -> Tensor {
+        let room = [self.rows.size()[1] - size[0], i64::from(flip), self.rows.size()[2] - size[1]];
         Tensor::stack(&room.map(|room| random::integers(rng, count, room + 1)), 0).unsqueeze(2)
     }
 }
@@ -67,12 +67,13 @@ pub fn quantised(images: &Tensor, levels: i64) -> Tensor {
     ((images.to_kind(Kind::Float) + 1.0) * ((levels - 1) as f64 / 2.0)).round().clamp(0.0, (levels - 1) as f64)
 }
 
-/// Averages blocks of `factor` x `factor` pixels.
-pub fn shrunk(images: &Tensor, factor: i64) -> Tensor {
-    if factor == 1 {
-        return images.shallow_clone();
+/// Crops of `factor` times `size` from uint8 RGB images, shrunk to `size` and scaled to [-1, 1].
+pub fn scaled_crops(images: &Tensor, crops: &Tensor, size: [i64; 2], factor: i64, precision: Kind) -> Tensor {
+    if nn::uses_kernels(images.device()) {
+        return kernels::images::scaled_crops(images, crops, size, factor).to_kind(precision);
     }
-    images.permute([0, 3, 1, 2]).avg_pool2d(factor, factor, 0, false, true, None).permute([0, 2, 3, 1])
+    let large = scaled(&crop_and_flip(images, size.map(|side| side * factor), crops), 256, Kind::Float);
+    nn::images::shrunk(&large, factor).to_kind(precision)
 }
 
 #[cfg(test)]
@@ -83,13 +84,29 @@ mod tests {
     #[test]
     fn every_result_is_a_window_of_its_own_image_and_both_directions_occur() {
         let images = Tensor::arange(20 * 5 * 6 * 2, (Kind::Int64, Device::Cpu)).view([20, 5, 6, 2]);
-        let crops =
-            Examples::new(&images, Device::Cpu).random_crops(20, [3, 4], &mut random::stream(0, Purpose::Step, 0));
+        let crops = Examples::new(&images, Device::Cpu).random_crops(
+            20,
+            [3, 4],
+            true,
+            &mut random::stream(0, Purpose::Step, 0),
+        );
         let crops = crop_and_flip(&images, [3, 4], &crops);
         let is_window =
             |k: i64, crop: Tensor| (0..9).any(|at| images.get(k).narrow(0, at / 3, 3).narrow(1, at % 3, 4) == crop);
         let plain: Vec<bool> = (0..20).map(|k| is_window(k, crops.get(k))).collect();
         assert!((0..20).all(|k| plain[k as usize] != is_window(k, crops.get(k).flip(1))));
         assert!(plain.contains(&true) && plain.contains(&false));
+    }
+
+    #[test]
+    fn native_scaled_crops_match_the_tensor_operations() {
+        let rng = &mut random::stream(0, Purpose::Step, 0);
+        let images = random::bytes(rng, &[9, 45, 60, 3]);
+        for factor in [1, 2, 4, 8] {
+            let size = [5 * factor, 7 * factor];
+            let crops = Examples::new(&images, Device::Cpu).random_crops(9, size, true, rng);
+            let expected = nn::images::shrunk(&scaled(&crop_and_flip(&images, size, &crops), 256, Kind::Float), factor);
+            assert!(scaled_crops(&images, &crops, [5, 7], factor, Kind::Float).allclose(&expected, 0.0, 1e-5, false));
+        }
     }
 }

@@ -208,10 +208,16 @@ impl Trainer {
 
     /// The host's part of the next step.
     fn prepare(&mut self, spent: f64) -> Inputs {
-        let (rows, mut rng) = (self.own_rows(), random::stream(self.run.seed, Purpose::Step, self.steps));
-        rng.set_stream(self.run.shard.rank as u64);
         self.objective.parts().1.iter().for_each(|optimiser| optimiser.prepare(Progress { step: self.steps, spent }));
         self.logged += 1;
+        self.next_inputs()
+    }
+
+    /// All that is random about the next step.
+    pub fn next_inputs(&mut self) -> Inputs {
+        let rows = self.own_rows();
+        let mut rng = random::stream(self.run.seed, Purpose::Step, self.steps);
+        rng.set_stream(self.run.shard.rank as u64);
         let batch = self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64);
         self.objective.draw(&batch, &mut rng).into_iter().chain([("step", Tensor::from(self.steps as f32))]).collect()
     }

@@ -18,10 +18,13 @@ from .._model import Model
 from ..data import Data
 from ..data.tree import RUN_FOLDER_KEY
 from .process_group import require_same_call
+from .run import Run
 
 RESUME_ADVICE = "To resume, repeat the call"
 _CONFIG, _LOCK = "config.json", ".lock"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+# What runs of format 1 did before these were options.
+_FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {"stackgan": {"features": False, "flip": True, "crops": True}}
 
 
 def fingerprint(*values: Any) -> str:
@@ -48,10 +51,10 @@ class RunFolder:
 
     def __init__(self, out: str | os.PathLike[str] | None, call: dict[str, Any], inputs: dict[str, Any]) -> None:
         """`call` holds the model's kind and options, and `inputs` the data, which is stored as fingerprints."""
-        self._folder = default_folder(call["model"]).absolute() if out is None else Path(out).expanduser()
+        self.location = default_folder(call["model"]).absolute() if out is None else Path(out).expanduser()
         prints = {name: None if value is None else fingerprint(value) for name, value in inputs.items()}
         self._call = json.loads(to_json({RUN_FOLDER_KEY: _FORMAT_VERSION} | call | prints))
-        self._lock, self._is_claimed = FileLock(self._folder / _LOCK), False
+        self._lock, self._is_claimed = FileLock(self.location / _LOCK), False
 
     def __enter__(self) -> "RunFolder":
         require_same_call(self._call)
@@ -60,46 +63,68 @@ class RunFolder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._lock.release()
         if self._is_claimed and isinstance(error, KeyboardInterrupt | OSError):
-            error.add_note(f"{RESUME_ADVICE} with out={str(self._folder)!r}")
+            error.add_note(f"{RESUME_ADVICE} with out={str(self.location)!r}")
 
     def path(self) -> Path:
         if not self._is_claimed:
-            self._claim(self._folder)
+            self._claim(self.location)
             self._is_claimed = True
-        return self._folder
+        return self.location
+
+    def phase_to_resume(self, name: str) -> Path | None:
+        """Where a phase of this very run would have saved, if the run has begun. Nothing is claimed."""
+        return self.location / name if self._holds_this_run() else None
+
+    def _holds_this_run(self) -> bool:
+        """False for a new or empty folder. Any other run in it is an error."""
+        stored = _stored_call(self.location)
+        if stored is None:
+            return False
+        changed = [key for key in self._call if key != RUN_FOLDER_KEY and stored.get(key) != self._call[key]]
+        if not changed:
+            return True
+        keys = ["model"] if "model" in changed else changed
+        differences = "; ".join(f"{key} was {stored.get(key)!r} and is now {self._call[key]!r}" for key in keys)
+        if "data" in keys:
+            differences += "; the data differs if its files changed, or if a Dataset has unseeded random transforms"
+        raise ValueError(
+            f"{self.location} holds a different run ({differences}). Repeat that call to resume it, or pass another "
+            "out; to train its model further, also pass it as start"
+        )
 
     def _claim(self, folder: Path) -> None:
-        _stored_call(folder)  # so that not even the lock is put in a foreign folder
+        self._holds_this_run()  # so that not even the lock is put in a foreign folder
         folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise RuntimeError(f"another run is using {folder}: wait for it, or pass another out") from None
-        stored = _stored_call(folder)
-        if stored is None:
+        if not self._holds_this_run():
             write_text(folder / _CONFIG, json.dumps(self._call, indent=2) + "\n")
-        elif changed := [key for key in self._call if stored.get(key) != self._call[key]]:
-            keys = ["model"] if "model" in changed else changed
-            differences = "; ".join(f"{key} was {stored.get(key)!r} and is now {self._call[key]!r}" for key in keys)
-            if "data" in keys:
-                differences += "; the data differs if its files changed, or if a Dataset has unseeded random transforms"
-            raise ValueError(
-                f"{folder} holds a different run ({differences}). Repeat that call to resume it, or pass another out; "
-                "to train its model further, also pass it as start"
-            )
         for leftover in folder.rglob(".partial-*"):
             leftover.unlink()
+
+
+def stored_call(out: str | os.PathLike[str] | None, kind: str, run: Run) -> dict[str, Any]:
+    """The options of the run that `out` holds, if it trains a `kind`. They settle what a resuming call leaves open."""
+    stored = run.on_rank_0(lambda: None if out is None else _stored_call(Path(out).expanduser()))
+    return stored if stored and stored.get("model") == kind else {}
 
 
 def _stored_call(folder: Path) -> dict[str, Any] | None:
     """None for a new or empty folder. Anything else that is no run folder is an error."""
     if not folder.exists() or (folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())):
         return None
+    stored = None
     with suppress(FileNotFoundError, NotADirectoryError, ValueError):
         stored = json.loads((folder / _CONFIG).read_text("utf-8"))
-        if isinstance(stored, dict) and RUN_FOLDER_KEY in stored:
-            return stored
-    raise FileExistsError(f"{folder} exists and is not a run folder: pass a new or empty folder as out")
+    if not isinstance(stored, dict) or RUN_FOLDER_KEY not in stored:
+        raise FileExistsError(f"{folder} exists and is not a run folder: pass a new or empty folder as out")
+    if stored[RUN_FOLDER_KEY] == 1:
+        return _FORMAT_1_OPTIONS.get(str(stored.get("model")), {}) | stored
+    if stored[RUN_FOLDER_KEY] != _FORMAT_VERSION:
+        raise ValueError(f"{folder} is a run folder of format {stored[RUN_FOLDER_KEY]!r}: upgrade pixelrs to resume it")
+    return stored
 
 
 def write_text(path: Path, text: str) -> None:

@@ -16,7 +16,7 @@ from .._model import MODEL_FILE, Metrics, Model, read_checkpoint, summary
 from ..images import Images
 from . import reports
 from .data_parallel import SharedTrainer
-from .folder import write_text
+from .folder import RunFolder, write_text
 from .run import Run
 from .signals import StopSignals, Terminated
 
@@ -86,6 +86,18 @@ def fit(task: Task[M], run: Run, folder: Callable[[], Path]) -> M:
             model = on_cpu._rebuilt(on_cpu.config, run.cuda)
     run.finished_shares.append(run.call_share)
     return model
+
+
+def resumed_model(kind: type[M], folder: RunFolder, phase: str, run: Run) -> M | None:
+    """The latest model of a phase of the run, if it has one to resume."""
+
+    def read() -> M | None:
+        saved = folder.phase_to_resume(phase)
+        if saved is None or not (saved / STATE_FILE).exists() or not (saved / LATEST_FILE).exists():
+            return None
+        return kind._as_start(saved / LATEST_FILE)
+
+    return run.on_rank_0(read)
 
 
 def _fit_in(folder: Path, task: Task[M], run: Run, signals: StopSignals, cuda: int | None) -> M:

@@ -3,12 +3,15 @@
 import dataclasses
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar, cast
 
 from .._arguments import Device, cuda_index, number, precision_on, to_json, whole
 from . import process_group, rendezvous
 from .process_group import ProcessGroup
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,22 @@ class Run:
     def shard(self) -> dict[str, int]:
         """This process's rank, and the count of processes that share each batch."""
         return {"rank": self.group.rank, "count": self.group.world_size} if self.group else {"rank": 0, "count": 1}
+
+    def on_rank_0(self, work: Callable[[], T]) -> T:
+        """Gives every rank the result or the error of `work`. Only rank 0 need see the run folder."""
+        if self.group is None:
+            return work()
+        outcome: T | Exception | None = None
+        if self.group.rank == 0:
+            try:
+                outcome = work()
+            except Exception as error:
+                outcome = error
+        outcome = self.group.broadcast(outcome)
+        self.group.flush()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return cast(T, outcome)
 
     def share(self, share: float) -> Self:
         """The same run with a share of its budget."""

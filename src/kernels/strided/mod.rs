@@ -4,6 +4,8 @@
 mod apply;
 mod gradient;
 
+use std::sync::Arc;
+
 use tch::{Device, Kind, Tensor};
 
 use super::activation::Activation;
@@ -18,8 +20,8 @@ use gradient::{ThroughActivation, WeightGradient};
 
 const GROUP: usize = 4;
 
-/// A weight is `[k, k, fine channels, coarse channels]`, and takes the fine grid to the coarse one. A 3x3 keeps the
-/// size and a 4x4 halves it, both with a border of 1; a 1x1 has no border.
+/// A weight is `[k, k, fine channels, coarse channels]`, and takes the fine grid to the coarse one. An odd kernel keeps
+/// the size and an even one halves it, both with a padding of `(k - 1) / 2`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Direction {
     Direct,
@@ -28,7 +30,7 @@ pub enum Direction {
 }
 
 pub fn stride_of(kernel: usize) -> usize {
-    if kernel == 4 { 2 } else { 1 }
+    if kernel.is_multiple_of(2) { 2 } else { 1 }
 }
 
 /// Which row of a `[1 or N, regions, regions, columns]` bias applies to a pixel. With 3 regions, the first and last
@@ -81,6 +83,11 @@ impl Packed {
     pub fn apply(&self, x: &Tensor, bias: &Tensor, activation: Activation) -> Tensor {
         self.target.run(Apply { packed: self, x: &x.contiguous(), bias: &bias.contiguous(), activation })
     }
+
+    fn without_bias(&self, x: &Tensor) -> Tensor {
+        let zeros = Tensor::zeros([1, 1, 1, (self.columns / self.group) as i64], (Kind::Float, Device::Cpu));
+        self.apply(x, &zeros, Activation::Identity)
+    }
 }
 
 /// Whether a layer meets the terms of `Packed::new`.
@@ -116,9 +123,7 @@ pub fn convolve(
                 Direction::Direct => (Direction::Adjoint, &input, &of_sum),
                 Direction::Adjoint => (Direction::Direct, &of_sum, &input),
             };
-            let no_bias = Tensor::zeros([1, 1, 1, last(&input) as i64], (Kind::Float, Device::Cpu));
-            let of_x = wanted[0]
-                .then(|| Packed::new(target, &narrow, back, false).apply(&of_sum, &no_bias, Activation::Identity));
+            let of_x = wanted[0].then(|| Packed::new(target, &narrow, back, false).without_bias(&of_sum));
             let kernel = narrow.size()[0] as usize;
             let of_weight = wanted[1].then(|| {
                 // At stride 1 the sides can swap, so that three colours do not waste most of each vector.
@@ -132,6 +137,36 @@ pub fn convolve(
         });
     }
     output
+}
+
+/// A direct convolution whose weights never change, packed once for both passes.
+pub struct Fixed {
+    forward: Packed,
+    backward: Arc<Packed>,
+}
+
+impl Fixed {
+    /// `weight` has the type that `target` stores.
+    pub fn new(target: Target, weight: &Tensor) -> Self {
+        let [forward, backward] =
+            [Direction::Direct, Direction::Adjoint].map(|way| Packed::new(target, weight, way, false));
+        Self { forward, backward: Arc::new(backward) }
+    }
+
+    /// As `convolve`, but differentiable in `x` alone.
+    pub fn apply(&self, x: &Tensor, bias: &Tensor, activation: Activation) -> Tensor {
+        let output = self.forward.apply(&x.detach(), bias, activation);
+        if shim::is_recording(&[x]) {
+            let saved = output.detach();
+            let backward = self.backward.clone();
+            shim::record(&output, &[x], move |grad_output, _| {
+                let upstream = &grad_output.contiguous();
+                let through = ThroughActivation { upstream, saved: &saved, activation, bias_size: None };
+                vec![Some(backward.without_bias(&backward.target.run(through).0))]
+            });
+        }
+        output
+    }
 }
 
 struct Pack<'a>(Target, &'a Tensor, Direction, bool);
@@ -149,17 +184,27 @@ impl Kernel for Pack<'_> {
             let phases = vec![Panels::of(machine, values(&wide).chunks(fine * columns), columns)];
             return Packed { target, span: 3, border: 1, strides: [1, 1], group: GROUP, phases, columns };
         }
-        let (weight, stride, border) = (values::<M::Element>(weight), stride_of(kernel), usize::from(kernel > 1));
+        let weight = values::<M::Element>(weight);
+        let stride = stride_of(kernel);
         if direction == Direction::Direct {
             let phases = vec![Panels::of(machine, weight.chunks(fine * coarse), coarse)];
-            return Packed { target, span: kernel, border, strides: [stride, 1], group: 1, phases, columns: coarse };
+            return Packed {
+                target,
+                span: kernel,
+                border: (kernel - 1) / 2,
+                strides: [stride, 1],
+                group: 1,
+                phases,
+                columns: coarse,
+            };
         }
-        // Output phase p reads coarse pixels from p - 1 on, through taps k - 1 - p, k - 1 - p - stride, ...
+        // Output phase p reads coarse pixels from p - border on, through taps k - 1 - p, k - 1 - p - stride, ...
         let taps = |phase: usize| (0..kernel - phase).rev().step_by(stride);
         let phases = threads::map(0..stride * stride, |phase| {
             let row = |y| taps(phase % stride).map(move |x| part(weight, y * kernel + x, fine * coarse));
             Panels::of_transposed::<M>(&taps(phase / stride).flat_map(row).collect::<Vec<_>>(), fine)
         });
-        Packed { target, span: kernel / stride, border, strides: [1, stride], group: 1, phases, columns: fine }
+        let span = kernel / stride;
+        Packed { target, span, border: span / 2, strides: [1, stride], group: 1, phases, columns: fine }
     }
 }

@@ -1,26 +1,25 @@
-//! The fast recipe's discriminator: narrow, with spectral norm in place of batch norm, a hinge loss on the pair, and
-//! a contrastive loss that matches each image to its caption among the batch's.
+//! The fast recipe's discriminator where there is no frozen network: narrow, with spectral norm in place of batch norm,
+//! a hinge loss on the pair, and a contrastive loss that matches each image to its caption among the batch's.
 
 use tch::{Kind, Tensor};
 
-use super::{Captions, Critic};
+use super::{Captions, Discriminator};
 use crate::error::Result;
 use crate::nn::conv::{Conv, Shape, Spec};
 use crate::nn::dense::Linear;
 use crate::nn::norm::spectral_norm;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::{self, Activation, Mode};
-use crate::stackgan::config::Config;
 use crate::stackgan::generator::series;
 
 /// Features at 128, 64, 32, 16, 8 and 4 pixels.
 const WIDTHS: [i64; 6] = [16, 16, 32, 64, 96, 192];
 /// Under spectral norm alone, a score moves no faster than its image does, which is too weak to judge fine detail.
 const GAIN: f64 = 4.0;
-/// Of the discriminator's contrastive loss, and the default for the generator's.
+/// Of the discriminator's contrastive loss.
 const MATCHING_WEIGHT: f64 = 0.2;
 
-pub struct Contrastive {
+pub struct Pixels {
     trunk: Vec<Conv>,
     /// The score and, with captions, the predicted embedding.
     heads: Vec<Linear>,
@@ -30,18 +29,21 @@ pub struct Contrastive {
     matching_weight: f64,
 }
 
-impl Contrastive {
-    pub fn new(scope: &Scope, config: &Config, size: i64, matching_weight: Option<f64>) -> Result<Self> {
-        let widths = [&[3], &WIDTHS[WIDTHS.len() - (size / 4).ilog2() as usize..]].concat();
-        let outputs: Vec<i64> = std::iter::once(1).chain(config.text.size()).collect();
+impl Pixels {
+    /// The sides of `size` are multiples of 32, and `embedding` is the length of a caption's.
+    pub fn new(scope: &Scope, size: [i64; 2], embedding: Option<i64>, matching_weight: f64) -> Result<Self> {
+        let halvings = (size[0].min(size[1]) / 4).ilog2().min((size[0] | size[1]).trailing_zeros()).min(6) as usize;
+        let widths = [&[3], &WIDTHS[WIDTHS.len() - halvings..]].concat();
+        let places = (size[0] >> halvings) * (size[1] >> halvings);
+        let outputs: Vec<i64> = std::iter::once(1).chain(embedding).collect();
         let head = |(k, &outputs): (usize, &i64)| {
-            Linear::new(&scope.at("heads").at(k), 16 * widths[widths.len() - 1], outputs)
+            Linear::new(&scope.at("heads").at(k), places * widths[widths.len() - 1], outputs)
         };
         let direction = |(k, &width): (usize, &i64)| {
             scope.at("directions").get(&k.to_string(), &[width], Init::normal(1.0), Role::Statistic)
         };
         Ok(Self {
-            matching_weight: matching_weight.unwrap_or(MATCHING_WEIGHT),
+            matching_weight,
             trunk: series(
                 &scope.at("trunk"),
                 widths.windows(2).map(|pair| Spec::biased(Shape::Down, pair[0], pair[1], Activation::Leaky)),
@@ -77,9 +79,10 @@ fn scores(outputs: &[Tensor], embeddings: Option<&Tensor>) -> Tensor {
     cosine.into_iter().fold(outputs[0].shallow_clone(), |score, cosine| score + cosine)
 }
 
-impl Critic for Contrastive {
-    fn own_loss(&self, real: &Tensor, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
-        let (count, outputs) = (real.size()[0], self.forward(&Tensor::cat(&[real, fake], 0), precision));
+impl Discriminator for Pixels {
+    fn own_loss(&self, real: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
+        let count = real[0].size()[0];
+        let outputs = self.forward(&Tensor::cat(&[&real[0], &fake[0]], 0), precision);
         let both = captions.map(|captions| captions.embeddings.repeat([2, 1]));
         let scores = scores(&outputs, both.as_ref()).split(count, 0);
         let hinge = ((1f64 - &scores[0]).relu() + (&scores[1] + 1.0).relu()).mean(None);
@@ -88,8 +91,8 @@ impl Critic for Contrastive {
         matching.into_iter().fold(hinge, |loss, matching| loss + matching * MATCHING_WEIGHT)
     }
 
-    fn generator_loss(&self, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
-        let outputs = self.forward(fake, precision);
+    fn generator_loss(&self, _: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
+        let outputs = self.forward(&fake[0], precision);
         let matching = captions.map(|captions| nn::contrastive_loss(&outputs[1], captions.embeddings));
         matching
             .into_iter()

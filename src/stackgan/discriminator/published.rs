@@ -3,7 +3,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{Captions, Critic};
+use super::{Captions, Discriminator};
 use crate::error::Result;
 use crate::nn::Activation::Leaky;
 use crate::nn::conv::{Conv, Shape, Spec};
@@ -76,11 +76,11 @@ fn cross_entropy(logit: &Linear, features: &Tensor, is_real: bool) -> Tensor {
     -(if is_real { logits } else { -logits }).log_sigmoid().mean(None)
 }
 
-impl Critic for Published {
-    fn own_loss(&self, real: &Tensor, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
+impl Discriminator for Published {
+    fn own_loss(&self, real: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
         let mode = Mode::training(precision);
         // Separate batches, since batch norm would tell a joined one apart.
-        let (real, fake) = (through(&self.trunk, real, mode), through(&self.trunk, fake, mode));
+        let (real, fake) = (through(&self.trunk, &real[0], None, mode), through(&self.trunk, &fake[0], None, mode));
         let text = captions.map(|captions| self.text(captions));
         let matching = self.paired(&real, text.as_ref(), true, mode);
         let others =
@@ -97,9 +97,10 @@ impl Critic for Published {
         }
     }
 
-    fn generator_loss(&self, fake: &Tensor, captions: Option<Captions>, precision: Kind) -> Tensor {
+    fn generator_loss(&self, _: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
         let mode = Mode::training(precision);
-        let (features, text) = (through(&self.trunk, fake, mode), captions.map(|captions| self.text(captions)));
+        let (features, text) =
+            (through(&self.trunk, &fake[0], None, mode), captions.map(|captions| self.text(captions)));
         self.paired(&features, text.as_ref(), true, mode) + self.alone(&features, true)
     }
 }
