@@ -5,16 +5,16 @@ from typing import Any
 
 import pixelrs
 
-BASE: dict[str, Any] = {"arch": "v1", "size": 64}
+BASE: dict[str, Any] = {"size": 128}
 VARIANTS: dict[str, dict[str, Any]] = {
-    "Stage-I, char-CNN-RNN, fast": {},
+    "Defaults": {},
+    "`features=False`": {"features": False},
+    "ResNet-18 features": {"features": "resnet18.a1_in1k"},
     "No Conditioning Augmentation": {"augment": False},
-    "char-CNN": {"text_encoder": "char-cnn"},
+    "char-CNN-RNN": {"text_encoder": "char-cnn-rnn"},
     "word-CNN": {"text_encoder": "word-cnn"},
-    "word-CNN-RNN": {"text_encoder": "word-cnn-rnn"},
+    '`arch="v1"`': {"arch": "v1"},
     "Paper recipe": {"recipe": "paper"},
-    "v1 at 128 px": {"size": 128},
-    "v2 at 128 px": {"arch": "v2", "size": 128},
 }
 
 
@@ -25,13 +25,13 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=400, help="test images to score on")
     arguments = parser.parse_args()
 
-    print("| Variant | Frechet distance | Kernel distance | Inception score | R-precision |\n|---|---|---|---|---|")
+    print("| Variant | Frechet distance | Coverage | R-precision | Caption AUC |\n|---|---|---|---|---|")
     for name, changes in VARIANTS.items():
         model = pixelrs.train_stackgan(arguments.data, minutes=arguments.minutes, **BASE | changes)
         scores = model.evaluate(arguments.data, n=arguments.samples)
         print(
-            f"| {name} | {scores['frechet_distance']:.1f} | {scores['kernel_distance']:.3f} "
-            f"| {scores['inception_score']:.2f} | {scores['r_precision']:.3f} |",
+            f"| {name} | {scores['frechet_distance']:.0f} | {scores['coverage']:.2f} "
+            f"| {scores['r_precision']:.3f} | {scores['caption_auc']:.2f} |",
             flush=True,
         )
     print(

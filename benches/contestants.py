@@ -1,17 +1,20 @@
 """The pixelrs models under test. Their data is random, since it does not change the work."""
 
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import timm
 from numpy.typing import NDArray
 
 import pixelrs
 from baselines.gated import Gated
 from baselines.pixelcnn import CLASSES, LEVELS, SIDE, PixelCnn
 from baselines.single_stack import KERNEL, SingleStack
+from baselines.stackgan_tuned import FEATURES
 from pixelrs import _native
 from timing import PRECISIONS
 
@@ -20,8 +23,14 @@ GREY = (SIDE, SIDE, 1)
 _AS_THE_BASELINE = {"embedding": 0, "head_channels": 0, "dilations": [1]}
 
 
-def run_options(batch: int, precision: str, cuda: int | None = None) -> str:
-    options = {"seed": 0, "cuda": cuda, "precision": precision, "batch_size": batch, "budget": {"steps": 1000}}
+def run_options(batch: int, precision: str, cuda: int | None = None, budget: dict[str, int] | None = None) -> str:
+    options = {
+        "seed": 0,
+        "cuda": cuda,
+        "precision": precision,
+        "batch_size": batch,
+        "budget": budget or {"steps": 1000},
+    }
     return json.dumps(options)
 
 
@@ -61,15 +70,21 @@ def text_trainer(arch: str, captions: list[str], precision: str) -> _native.Trai
     return _native.Trainer.text_encoder(run_options(count, precision), options, pictures, captions, [1] * count, None)
 
 
+@functools.cache
+def _random_features() -> _native.Checkpoint:
+    state = timm.create_model(FEATURES).state_dict()
+    return _native.Checkpoint("features", "{}", {name: each.numpy() for name, each in state.items() if each.ndim})
+
+
 def gan_trainer(
     arch: str, recipe: str, size: int, batch: int, text: pixelrs.TextEncoder | int, cuda: int | None = None
 ) -> _native.Trainer:
-    """`text` is an encoder, or the length of given embeddings."""
+    """`text` is an encoder, or the length of given embeddings. The fast generator is the one for 15 minutes."""
     encoder, width = (None, text) if isinstance(text, int) else (text, text.config["size"])
     source = {"kind": "encoder", "encoder": encoder.config} if encoder else {"kind": "embeddings", "size": width}
     side = size * 76 // 64
     return _native.Trainer.stackgan(
-        run_options(batch, PRECISIONS[0] if cuda is None else "bf16", cuda),
+        run_options(batch, PRECISIONS[0] if cuda is None else "bf16", cuda, {"steps": 90_000 // batch}),
         json.dumps({"arch": arch, "recipe": recipe, "size": size, "augment": True}),
         random_images(batch, (side, side, 3)),
         json.dumps(source),
@@ -77,6 +92,7 @@ def gan_trainer(
         [1] * batch,
         encoder._checkpoint if encoder else None,
         None,
+        _random_features() if recipe == "fast" else None,
     )
 
 

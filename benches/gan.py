@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 import pixelrs
+from baselines import stackgan_tuned
 from baselines.stackgan import ACTIVATIONS, Generator, stage_widths
 from baselines.stackgan_step import training_step
 from baselines.text_encoder import TextEncoder
-from contestants import CAPTION, gan_trainer, random_embeddings, text_trainer
+from contestants import CAPTION, gan_trainer, random_embeddings
 from pixelrs import _native
 from tables import Table, comparison, floor_share, images
-from timing import PRECISIONS, Settings
+from timing import PRECISIONS, Settings, Work
 
 _PAPER_EMBEDDING, _BATCH = 1024, 8
 
@@ -24,12 +25,6 @@ def _paper_sized(settings: Settings) -> tuple[_native.Trainer, pixelrs.StackGAN]
     """Built once, since that takes many seconds. A quick run has the first stage alone."""
     trainer = gan_trainer("v2", "paper", 64 if settings.quick else 256, settings.scaled(_BATCH), _PAPER_EMBEDDING)
     return trainer, pixelrs.StackGAN(trainer.snapshot(), None)
-
-
-def captioning_model() -> pixelrs.StackGAN:
-    """An untrained 64-pixel model of the fast recipe, with a text encoder that knows `CAPTION`."""
-    encoder = pixelrs.TextEncoder(text_trainer("char-cnn-rnn", [CAPTION] * 2, "fp32").snapshot(), None)
-    return pixelrs.StackGAN(gan_trainer("v2", "fast", 64, 2, encoder).snapshot(), None)
 
 
 def _multiply_adds(config: dict[str, Any]) -> int:
@@ -71,10 +66,17 @@ def step(settings: Settings) -> Table:
 
 
 def caption(settings: Settings) -> Table:
-    model = captioning_model()
+    model = pixelrs.load("flowers", device="cpu")
     text = model.config["text"]["encoder"]
-    encoder, generator = TextEncoder(text).eval(), Generator(model.config, text["size"]).eval()
-    ours = partial(pixelrs.sample_stackgan, CAPTION, model=model)
-    took = settings.race({"pixelrs": ours, "Usual": lambda: generator.sample(encoder.encode([CAPTION]))}, rounds=10)
-    method = "A warm `sample_stackgan` of the fast recipe, text encoder included. Usual PyTorch is in fp32."
-    return Table("From a caption to an image", method, [comparison(f"1 image of 64 px, {PRECISIONS[0]}", took)])
+    encoder = TextEncoder(text).eval()
+    generator = stackgan_tuned.Generator(model.config, text["size"])
+
+    def tuned(precision: str) -> Work:
+        sample = stackgan_tuned.sampler(generator, precision)
+        return lambda: sample(encoder.encode([CAPTION]))
+
+    ours = partial(pixelrs.sample_stackgan, CAPTION, device="cpu")
+    took = settings.race({"pixelrs": ours, **{precision: tuned(precision) for precision in PRECISIONS}}, rounds=10)
+    seconds = {"pixelrs": took["pixelrs"], "Tuned": min(took[precision] for precision in PRECISIONS)}
+    method = "A warm `sample_stackgan` of the bundled model, text encoder included. PyTorch takes its faster precision."
+    return Table("From a caption to an image", method, [comparison(f"1 image of {model.config['size']} px", seconds)])

@@ -45,7 +45,7 @@ PIXELCNNS: dict[str, tuple[dict[str, Any], int, int, int]] = {
     "`gated` 40x4, logistic colour, 32 px": ({"channels": 40, "layers": 4, "head": "logistic"}, 32, 3, 10),
     "`gated` 56x3, 1,000 tokens, 12 px": ({"channels": 56, "layers": 3, "levels": 1000}, 12, 1, 30),
 }
-GANS = {"Stage-I": ("v1", 64), "Stage-II, 128 px": ("v1", 128), "StackGAN++, 128 px": ("v2", 128)}
+GAN_SIZES = (64, 128, 256)
 
 
 def _counted(work: Work) -> int:
@@ -141,9 +141,13 @@ def _text_encoder(settings: Settings, arch: str) -> list[Row]:
     model = pixelrs.TextEncoder(trainer.snapshot(), None)
     rival, tower = TextEncoder(model.config), channels_last(downsampler(32, 3, model.config["size"], True))
     tokens, pictures = rival.tokenise(captions[:batch]), torch.rand(batch, 32, 32, 3).movedim(3, 1)
-    step = partial(
-        descent, torch.nn.ModuleList([rival, tower]), lambda: contrastive_loss(tower(pictures), rival(tokens))
-    )
+
+    def loss() -> torch.Tensor:
+        if rival.factors:
+            return contrastive_loss(*rival(tokens.repeat(2, 1)).chunk(2))
+        return contrastive_loss(tower(pictures), rival(tokens))
+
+    step = partial(descent, rival if rival.factors else torch.nn.ModuleList([rival, tower]), loss)
 
     def encoding(some: list[str]) -> Row:
         ours, name = partial(model.encode, some, progress=False), f"{arch}: `encode` of {len(some):,}"
@@ -158,25 +162,27 @@ def text(settings: Settings) -> Table:
     return Table("Text encoders", f"The fast recipe, on captions of 8 to 16 words. {METHOD}", rows)
 
 
-def _gan(settings: Settings, name: str, arch: str, size: int) -> list[Row]:
-    batch, width = 8, 128
-    trainer = gan_trainer(arch, "fast", size, batch, width)
-    model, given = pixelrs.StackGAN(trainer.snapshot(), None), random_embeddings(settings.scaled(100), width)
-    rival, embeddings = stackgan_tuned.generator_for(model.config, width), torch.from_numpy(given)
+def _gan(settings: Settings, size: int) -> list[Row]:
+    batch = 8
+    width = 64
+    trainer = gan_trainer("v2", "fast", size, batch, width)
+    model = pixelrs.StackGAN(trainer.snapshot(), None)
+    given = random_embeddings(settings.scaled(100), width)
+    embeddings = torch.from_numpy(given)
+    rival = stackgan_tuned.Generator(model.config, width)
+
+    def sampling(count: int, precision: str) -> Work:
+        return partial(stackgan_tuned.sampler(rival, precision), embeddings[:count])
+
     step = partial(stackgan_tuned.training_step, rival, embeddings[:1].repeat(batch, 1))
-    rows = [_row(settings, f"{name}: step of {batch}", partial(trainer.step, 0.0), step, None, True)]
+    rows = [_row(settings, f"{size} px: step of {batch}", partial(trainer.step, 0.0), step, None, True)]
     for count in (1, len(given)):
         ours = partial(model.sample, given[:count], seed=0, progress=False)
-        tuned = partial(stackgan_tuned.sampling, rival, embeddings[:count])
-        rows.append(_row(settings, f"{name}: `sample` of {count}", ours, tuned, None, True))
-    line, tuned = (
-        partial(model.interpolate, *given[:2], seed=0),
-        partial(stackgan_tuned.sampling, rival, embeddings[:8]),
-    )
-    return [*rows, _row(settings, f"{name}: `interpolate` of 8", line, tuned, None, True)]
+        rows.append(_row(settings, f"{size} px: `sample` of {count}", ours, partial(sampling, count), None, True))
+    line = partial(model.interpolate, *given[:2], seeds=(0, 1))
+    return [*rows, _row(settings, f"{size} px: `interpolate` of 8", line, partial(sampling, 8), None, True)]
 
 
 def gan(settings: Settings) -> Table:
-    cases = GANS | ({} if settings.quick else {"StackGAN++, 256 px": ("v2", 256)})
-    rows = [row for name, case in cases.items() for row in _gan(settings, name, *case)]
-    return Table("The fast recipe's GANs", f"From embeddings. {METHOD}", rows)
+    rows = [row for size in GAN_SIZES[: 1 if settings.quick else None] for row in _gan(settings, size)]
+    return Table("The fast recipe's StackGAN++", f"From embeddings. {METHOD}", rows)

@@ -1,11 +1,13 @@
 """A ratio means something only if the PyTorch baselines do the work that they stand for."""
 
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benches"))
@@ -84,13 +86,11 @@ def test_the_gated_baseline_does_no_more_arithmetic_than_pixelrs():
     assert 0 < counter.get_total_flops() // 2 <= multiply_adds(network.model())
 
 
-def test_the_caption_baseline_has_the_weights_of_the_pixelrs_model():
-    model = gan.captioning_model()
-    text = model.config["text"]["encoder"]
-    encoder, generator = text_encoder.TextEncoder(text), stackgan.Generator(model.config, text["size"]).eval()
-    ours = (np.asarray(array) for name, array in model._checkpoint.arrays().items() if not name.startswith("standard"))
-    assert kernel_weights([*encoder.parameters(), *generator.parameters()]) == kernel_weights(ours)
-    assert generator.sample(encoder.encode([gan.CAPTION])).shape == np.asarray(model.sample(gan.CAPTION)).shape
+def test_the_caption_baseline_has_the_weights_of_the_bundled_encoder():
+    ours = pixelrs.load("flowers").text_encoder
+    encoder = text_encoder.TextEncoder(ours.config)
+    assert kernel_weights(encoder.parameters()) == kernel_weights(ours._arrays().values())
+    assert encoder.encode([gan.CAPTION]).shape == ours.encode(gan.CAPTION).shape
 
 
 def test_the_adversarial_step_trains_every_weight_of_the_generator(monkeypatch):
@@ -124,14 +124,23 @@ def test_a_configured_baseline_does_about_the_arithmetic_of_pixelrs(case):
     assert 0.95 < counter.get_total_flops() / 2 / multiply_adds(model) < 1.3
 
 
-@pytest.mark.parametrize(("arch", "size"), wide_models.GANS.values(), ids=wide_models.GANS)
-def test_a_tuned_generator_has_the_sizes_of_ours_and_learns(arch, size):
-    model = pixelrs.StackGAN(gan_trainer(arch, "fast", size, 2, 16).snapshot(), None)
-    plain = (stackgan_tuned.Redrawing if (arch, size) == ("v1", 128) else stackgan.Generator)(model.config, 16)
-    ours = (array for name, array in model._arrays().items() if not name.startswith("standard"))
-    assert kernel_weights(plain.parameters()) == kernel_weights(ours)
-    tuned, embeddings = stackgan_tuned.generator_for(model.config, 16), torch.randn(2, 16)
+@pytest.mark.parametrize("size", wide_models.GAN_SIZES)
+def test_a_tuned_generator_has_the_sizes_of_ours_and_learns(size):
+    model = pixelrs.StackGAN(gan_trainer("v2", "fast", size, 2, 16).snapshot(), None)
+    # A doubling's 3x3 is a 4x4 there.
+    ours = [(each, 16 / 9 if re.search(r"ups\.\d\.weight", name) else 1) for name, each in model._arrays().items()]
+    tuned = stackgan_tuned.Generator(model.config, 16)
+    assert kernel_weights(tuned.parameters()) == round(sum(kernel_weights([each]) * share for each, share in ours))
+    embeddings = torch.randn(2, 16)
     before = {weight: weight.detach().clone() for weight in tuned.parameters()}
     stackgan_tuned.training_step(tuned, embeddings, "fp32")()
-    assert all((weight != old).any() == weight.requires_grad for weight, old in before.items())
-    assert stackgan_tuned.sampling(tuned, embeddings, "fp32")().shape == (2, size, size, 3)
+    assert all((weight != old).any() for weight, old in before.items())
+    assert stackgan_tuned.sampler(tuned, "fp32")(embeddings).shape == (2, size, size, 3)
+
+
+def test_the_tuned_discriminator_has_the_heads_of_ours(tmp_path):
+    gan_trainer("v2", "fast", 64, 2, 16).save_state(tmp_path / "state", "{}")
+    ours = [each for name, each in load_file(tmp_path / "state").items() if name.startswith("network1.")]
+    features = stackgan_tuned.FrozenNetwork("fp32")(torch.zeros(1, 3, 64, 64), 4)
+    heads = map(stackgan_tuned.Head, [each.shape[1] for each in features], stackgan_tuned.HEADS, [16] * 4)
+    assert kernel_weights(torch.nn.ModuleList(heads).parameters()) == kernel_weights(ours)

@@ -107,9 +107,23 @@ def test_a_pixelcnn_draws_its_labels():
 def test_a_stackgan_draws_its_caption_and_is_the_default(named, monkeypatch):
     model = pixelrs.load("stackgan")
     if not named:
-        monkeypatch.setattr(loading, "bundled", lambda: model)
+        monkeypatch.setattr(loading, "bundled", lambda _: model)
     run(f"sample {named} --caption 'a red circle' -n 2 --seed 3 -o b.png")
     assert_shows("b.png", model.sample("a red circle", n=2, seed=3))
+
+
+def test_a_stackgan_draws_files_stages_and_walks():
+    model = pixelrs.load("stackgan")
+    run("sample stackgan --caption 'a red circle' -n 2 --seed 3 --truncation 0.5 -o each/")
+    for index, image in enumerate(model.sample("a red circle", n=2, seed=3, truncation=0.5)):
+        assert_shows(f"each/{index:05}.png", pixelrs.Images(image[None]))
+    run("sample flowers --caption 'red petals' --stages --seed 3 -o stages.png")
+    assert_shows("stages.png", pixelrs.load("flowers").stages("red petals", seed=3))
+    run("sample --caption 'red petals' --caption 'white petals' --walk 3 --seed 3 -o walk.png")
+    with Image.open("walk.png") as walk:
+        assert walk.n_frames == 6
+        walk.seek(3)
+        assert np.abs(np.asarray(walk, int) - pixelrs.sample_stackgan("white petals", seed=3)[0]).mean() < 0.5
 
 
 def test_evaluate_prints_the_scores_of_the_model():

@@ -23,6 +23,10 @@ TRAININGS = {
     "autoencoder": lambda data: pixelrs.train_autoencoder(data, **TINY),
     "text": lambda data: pixelrs.train_text_encoder(data, **SHORT | {"steps": 12}),
     "fast": lambda data: gan(data, "v2", 128, "fast", colour_consistency=1),
+    "fast, with windows": lambda data: pixelrs.train_stackgan(
+        pixelrs.Data(data.images, data.labels), size=160, **SHORT | {"steps": 4, "batch_size": 2}
+    ),
+    "fast, on pixels": lambda data: gan(data, "v2", 128, "fast", features=False),
     "Stage-II": lambda data: gan(data, "v1", 128, "fast"),
     "paper": lambda data: gan(data, "v2", 64, "paper"),
 }
@@ -82,13 +86,6 @@ class TapeRecorder:
 @pytest.fixture(scope="module")
 def data():
     return pixelrs.read_data("shapes", size=16, split="test")
-
-
-@pytest.fixture
-def plain_tensors():
-    _native.use_kernels(False)
-    yield
-    _native.use_kernels(True)
 
 
 def taped(monkeypatch):

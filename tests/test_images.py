@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from pixelrs import Images
 from random_pixelcnn import random_pixelcnn
@@ -107,3 +107,24 @@ def test_models_take_back_the_images_that_they_return(levels, dtype):
     np.testing.assert_array_equal(model.log_prob(images[::-1], 0), model.log_prob(array[::-1].copy(), 0))
     np.testing.assert_array_equal(model.classify(images), model.classify(array))
     np.testing.assert_array_equal(model.complete(images, np.ones((5, 7), bool), 0), array)
+
+
+def test_each_image_gets_a_file_and_none_is_overwritten(tmp_path):
+    images = Images(np.arange(3 * 4 * 5 * 3, dtype=np.uint8).reshape(3, 4, 5, 3))
+    paths = images.save_each(tmp_path / "new") + images[:1].save_each(tmp_path / "new")
+    assert paths == sorted((tmp_path / "new").iterdir())
+    np.testing.assert_array_equal([Image.open(path) for path in paths], np.asarray(images)[[0, 1, 2, 0]])
+
+
+@pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
+def test_an_animation_has_a_frame_for_each_image(suffix, tmp_path):
+    greys = np.array([0, 120, 240], np.uint8)
+    Images(np.tile(greys[:, None, None, None], (1, 4, 5, 3))).save_animation(tmp_path / f"a.{suffix}", scale=2)
+    with Image.open(tmp_path / f"a.{suffix}") as animation:
+        frames = [np.asarray(frame.convert("L")) for frame in ImageSequence.Iterator(animation)]
+    np.testing.assert_allclose(frames, np.tile(greys[:, None, None], (1, 8, 10)), atol=3)
+
+
+def test_an_animation_needs_a_format_that_moves(tmp_path):
+    with pytest.raises(ValueError, match=r"end it in \.gif"):
+        Images(np.zeros((2, 4, 4, 3), np.uint8)).save_animation(tmp_path / "a.jpg")

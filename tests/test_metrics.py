@@ -10,13 +10,13 @@ from torch import nn
 from torch_fidelity import feature_extractor_inceptionv3
 
 import pixelrs
-from pixelrs import metrics
+from pixelrs import metrics, retrieval
 from reference import stackgan as reference
 from reference.stackgan import tiny_config
 
 EMBEDDINGS = np.random.default_rng(0).normal(size=(70, 7)).astype(np.float32)
-IMAGE_KEYS = {"extractor", "samples", "frechet_distance", "kernel_distance"}
-RETRIEVAL_KEYS = {"r_precision", "r_precision_real", "r_precision_chance"}
+IMAGE_KEYS = {"extractor", "samples", "frechet_distance", "kernel_distance", "coverage"}
+RETRIEVAL_KEYS = {"r_precision", "r_precision_real", "r_precision_chance", "caption_auc", "caption_auc_real"}
 
 
 class Patches(nn.Module):
@@ -56,23 +56,40 @@ def test_distances_and_the_inception_score_follow_their_definitions():
     assert metrics.image_scores(real, real, 0 * logits, False)["inception_score"] == pytest.approx(1)
 
 
+def test_coverage_is_the_share_of_real_images_with_a_generated_one_nearby():
+    real = torch.arange(40.0).view(-1, 1).double() + 1000 * (torch.arange(40).view(-1, 1) >= 10)
+    assert metrics.image_scores(real, real[:10].repeat(4, 1) + 0.1, None, False)["coverage"] == 0.25
+
+
+def retrieval_scores(real, generated, embeddings):
+    descriptions = retrieval.Descriptions.of_vectors(embeddings[:, None], np.zeros(len(embeddings), int))
+    return retrieval.scores(real, generated, descriptions)
+
+
+def test_words_describe_an_image_through_all_its_captions():
+    descriptions = retrieval.Descriptions.of_words([["Red, red bird", "red"], ["青鳥"]], ["bird", "鳥"])
+    assert descriptions.whole.tolist() == [[1, 0.5, 0, 0], [0, 0, 1, 1]]
+    assert descriptions.asked.tolist() == [[0, 1, 0, 0], [0, 0, 0, 1]]
+
+
 def test_retrieval_is_perfect_for_telling_features_and_at_chance_for_others():
     torch.manual_seed(0)
     embeddings = torch.randn(600, 30)
     telling, noise = embeddings.double() + 5, torch.randn(600, 30).double()
-    scores = metrics.retrieval_scores(telling, noise + 5, embeddings.numpy())
+    scores = retrieval_scores(telling, noise + 5, embeddings.numpy())
+    assert (scores.pop("caption_auc"), scores.pop("caption_auc_real")) == pytest.approx((0.5, 1), abs=0.04)
     assert scores == pytest.approx({"r_precision": 0.01, "r_precision_real": 1, "r_precision_chance": 0.01}, abs=0.01)
     # Features that could be memorised earn nothing, since each image is judged by a map that never saw it.
     wide = torch.randn(200, 300).double()
-    assert metrics.retrieval_scores(wide, wide, embeddings[:200].numpy())["r_precision_real"] < 0.05
+    assert retrieval_scores(wide, wide, embeddings[:200].numpy())["r_precision_real"] < 0.05
 
 
 def test_a_repeated_caption_is_not_its_own_rival():
     embeddings = np.eye(4, dtype=np.float32)[np.arange(40) % 4]
     features = torch.from_numpy(embeddings).double()
-    scores = metrics.retrieval_scores(features, features.roll(1, 0), embeddings)
-    assert scores == {"r_precision": 0, "r_precision_real": 1, "r_precision_chance": 0.25}
-    assert metrics.retrieval_scores(features, features, 0 * embeddings) == {}
+    scores = retrieval_scores(features, features.roll(1, 0), embeddings)
+    assert scores.items() >= {"r_precision": 0, "r_precision_real": 1, "r_precision_chance": 0.25}.items()
+    assert retrieval_scores(features, features, 0 * embeddings) == {}
 
 
 def test_a_model_scores_best_on_its_own_images(model, own_images):
@@ -116,7 +133,7 @@ def test_only_the_standard_inception_weights_earn_the_name_fid(model, own_images
             assert images.dtype == torch.uint8
             return (images.float().mean((2, 3)),) * 2
 
-    def create_model(name, pretrained, create=timm.create_model):
+    def create_model(name, pretrained, create=timm.create_model, **_):
         assert pretrained
         return create("test_resnet", pretrained=False)
 
@@ -125,7 +142,7 @@ def test_only_the_standard_inception_weights_earn_the_name_fid(model, own_images
     standard = model.evaluate(own_images, EMBEDDINGS, extractor="inception", n=4)
     assert standard["extractor"] == "inception-v3-compat" and "fid" in standard and "frechet_distance" not in standard
     default = model.evaluate(own_images, EMBEDDINGS, n=4)
-    assert default["extractor"] == "timm/resnet18.a1_in1k"
+    assert default["extractor"] == "timm/vit_small_patch14_dinov2.lvd142m"
     assert default.keys() == IMAGE_KEYS | RETRIEVAL_KEYS | {"inception_score"}
 
 

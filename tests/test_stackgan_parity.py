@@ -53,11 +53,12 @@ def make_trainer(config, generator, images, embeddings, colour_consistency=None)
         json.dumps(run),
         json.dumps(options | {"colour_consistency": colour_consistency}),
         images.numpy(),
-        json.dumps(config["text"]),
+        "null",
         None if embeddings is None else embeddings.numpy(),
         [1] * BATCH,
         None,
         reference.native_model(config, generator)._checkpoint,
+        None,
     )
 
 

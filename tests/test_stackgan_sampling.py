@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import pixelrs
+from pixelrs import _native
 from reference import stackgan as reference
 from reference.stackgan import tiny_config
 
@@ -98,6 +99,11 @@ def test_tensors_and_arrays_of_any_float_type_and_layout_are_embeddings(model):
         (np.ones(7), {"n": 10**12}, ValueError, "number of images"),
         (np.ones(7), {"n": 1.5}, TypeError, "n must be an integer"),
         (np.ones(7), {"seed": -1}, ValueError, "seed"),
+        (np.ones(7), {"noise": np.ones((2, 5))}, ValueError, r"noise must have shape \[2, 16\]"),
+        (np.ones((3, 7)), {"noise": np.ones((2, 16))}, ValueError, r"noise must have shape \[3, 16\]"),
+        (np.ones(7), {"noise": np.full(16, np.inf)}, ValueError, "noise holds NaN or infinity"),
+        (np.ones(7), {"noise": np.ones(16), "seed": 0}, ValueError, "not both"),
+        (np.ones(7), {"truncation": -1}, ValueError, "truncation"),
         (np.ones(7), {"precision": "fp8"}, ValueError, "precision"),
     ],
 )
@@ -134,3 +140,48 @@ for count in (100, 100, 1000):
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.safetensors"])
     _, few, many = (1024 * int(line) for line in printed.split())
     assert many - few < 1000 * 64 * 64 * 3 + (50 << 20)
+
+
+def test_given_noise_takes_the_place_of_a_seed(model):
+    noise = np.asarray(_native.StackGan.noise(3, 4, model.noise_size))
+    np.testing.assert_array_equal(draw(model, EMBEDDINGS[0], noise=noise), draw(model, EMBEDDINGS[0], n=4, seed=3))
+    np.testing.assert_array_equal(draw(model, EMBEDDINGS[:4], noise=noise), draw(model, EMBEDDINGS[:4], seed=3))
+    shared = draw(model, EMBEDDINGS[:2], n=4, noise=torch.tensor(noise).double())
+    assert np.abs(shared[4:] - draw(model, EMBEDDINGS[1], noise=noise)).max() <= 1
+
+
+def test_truncation_scales_all_the_noise(model):
+    noise = np.asarray(_native.StackGan.noise(3, 2, model.noise_size))
+    halved = draw(model, EMBEDDINGS[0], n=2, seed=3, truncation=0.5)
+    np.testing.assert_array_equal(halved, draw(model, EMBEDDINGS[0], noise=noise / 2))
+    assert not np.array_equal(*halved)
+    assert np.ptp(draw(model, EMBEDDINGS[0], n=3, truncation=0), axis=0).max() <= 1
+
+
+@pytest.mark.parametrize("caption", [EMBEDDINGS[0], None])
+def test_a_walk_joins_the_images_of_two_seeds_in_small_steps(caption):
+    model = random_model("v2", 64, embedding=None if caption is None else 7)
+    walk = np.asarray(model.interpolate(caption, seeds=(4, 5), steps=9), float)
+    for frame, seed in ((0, 4), (-1, 5)):
+        assert np.abs(walk[frame] - np.asarray(model.sample(caption, seed=seed))[0]).mean() < 0.2
+    strides = np.abs(np.diff(walk, axis=0)).mean(axis=(1, 2, 3))
+    assert strides.min() > 0 and strides.max() < 0.5 * np.abs(walk[0] - walk[-1]).mean()
+
+
+def test_stages_lie_side_by_side_at_the_last_size(model):
+    stages = model.stages(EMBEDDINGS[:2], n=2, seed=1)
+    sketches, images = (np.asarray(model.sample(EMBEDDINGS[:2], n=2, seed=1, stage=stage)) for stage in (0, 1))
+    np.testing.assert_array_equal(stages[::2], sketches.repeat(2, axis=1).repeat(2, axis=2))
+    np.testing.assert_array_equal(stages[1::2], images)
+    assert stages.grid().size == (2 * 130 - 2, 4 * 130 - 2)
+
+
+@pytest.mark.parametrize("augment", [True, False])
+def test_condition_gives_the_distribution_that_conditioning_augmentation_draws_from(augment):
+    config = tiny_config("v2", 64, augment=augment)
+    generator = reference.random_generator(config)
+    mean, deviation = reference.native_model(config, generator).condition(EMBEDDINGS[:3])
+    with torch.no_grad():
+        generator.ca_net(torch.tensor(EMBEDDINGS[:3]), 0.0)
+    np.testing.assert_allclose(mean, generator.ca_net.drawn_from.mean, atol=1e-6)
+    np.testing.assert_allclose(deviation, generator.ca_net.drawn_from.stddev * augment, atol=1e-6)

@@ -121,7 +121,7 @@ def test_saving_does_not_change_training_and_resuming_restores_the_optimisers(sq
         options = {"arch": "v2", "recipe": "fast", "size": 64, "augment": True, "colour_consistency": None}
         text, embeddings = {"kind": "embeddings", "size": 32}, np.eye(32, dtype=np.float32)
         return _native.Trainer.stackgan(
-            json.dumps(run), json.dumps(options), squares[0], json.dumps(text), embeddings, [1] * 32, None, None
+            json.dumps(run), json.dumps(options), squares[0], json.dumps(text), embeddings, [1] * 32, None, None, None
         )
 
     def final_state(trainer, steps):
@@ -193,7 +193,11 @@ def test_a_rate_that_diverges_at_once_is_reported(squares):
 @pytest.mark.parametrize(
     ("captions", "options", "message"),
     [
-        (None, {"size": 100}, "size must be 64, 128 or 256"),
+        (None, {"size": 100, "recipe": "paper"}, "draws 64, 128 or 256"),
+        (None, {"size": (64, 513)}, "from 64 to 512"),
+        (None, {"size": 32}, "from 64 to 512"),
+        (None, {"size": (64, 64, 3)}, "a side or"),
+        (None, {"recipe": "paper", "features": "resnet18.a1_in1k"}, "only recipe"),
         (None, {"arch": "v3"}, "arch must be one of"),
         (None, {"recipe": "slow"}, "recipe must be one of"),
         (None, {"arch": "v1"}, "needs captions"),
@@ -216,6 +220,86 @@ def test_fine_tuning_keeps_the_size_and_refuses_another_network():
     start = pixelrs.train_stackgan(images, np.eye(2), arch="v1", size=64, **short)
     assert pixelrs.train_stackgan(images, np.eye(2), start=start, **short).config == start.config
     assert pixelrs.train_stackgan(images, np.eye(2), start=start, size=128, **short).config["arch"] == "v2"
-    for change in ({"augment": False}, {"recipe": "paper"}, {"text_encoder": "word-cnn"}):
+    for change in ({"augment": False}, {"recipe": "paper"}):
         with pytest.raises(ValueError, match="start keeps its own"):
             pixelrs.train_stackgan(images, np.eye(2), start=start, **short | change)
+
+
+def test_class_labels_are_the_condition_where_there_are_no_captions(squares):
+    model = train(pixelrs.Data(squares[0], np.array(["red", "blue"] * 16)), steps=150)
+    assert model.classes == ["blue", "red"]
+    assert redness(model.sample("red", n=8, seed=0)).min() > 20 > -20 > redness(model.sample("blue", n=8, seed=0)).max()
+    assert np.sign(redness(model.sample(n=4, seed=0))).tolist() == [-1, 1, -1, 1], "the classes take turns"
+    line = redness(model.interpolate("red", "blue", steps=3, seed=0))
+    assert line[0] > line[1] > line[2]
+    with pytest.raises(ValueError, match=r"unknown label 'green'.*blue, red"):
+        model.sample("green")
+
+
+def test_one_class_or_captions_false_is_no_condition(squares):
+    assert train(pixelrs.Data(squares[0], np.zeros(32, int))).config["text"] == {"kind": "none"}
+    assert train(pixelrs.Data(squares[0], np.arange(32) % 2), False).config["text"] == {"kind": "none"}
+
+
+@pytest.mark.parametrize("flip", [None, True])
+def test_samples_are_mirrored_only_with_flip(flip):
+    images = np.full((16, 64, 64, 3), 20, np.uint8)
+    images[:, 8:56, :24] = 230
+    drawn = np.asarray(train(images, steps=250, flip=flip, features=False).sample(n=32, seed=0), float)
+    lean = drawn[:, :, :24].mean(axis=(1, 2, 3)) - drawn[:, :, -24:].mean(axis=(1, 2, 3))
+    assert (lean.min() > 50) == (flip is None)
+
+
+@pytest.mark.parametrize("features", [None, False])
+@pytest.mark.parametrize(("arch", "size"), [("v2", (72, 100)), ("v2", (300, 130)), ("v2", 512), ("v1", (96, 160))])
+def test_any_size_trains_and_a_later_stage_only_refines(squares, arch, size, features):
+    model = train(*squares, arch=arch, size=size, features=features, steps=3, batch_size=2)
+    sketch, image = (
+        np.asarray(model.sample(RED, seed=0, stage=stage, precision="fp32"), float)[0] for stage in (0, -1)
+    )
+    assert image.shape[:2] == tuple(np.broadcast_to(size, 2))
+    height, width, _ = sketch.shape
+    factor = len(image) // height
+    blocks = image[: height * factor, : width * factor].reshape(height, factor, width, factor, 3)
+    is_unclipped = (blocks.min(axis=(1, 3)) > 0) & (blocks.max(axis=(1, 3)) < 255)
+    assert np.abs(blocks.mean(axis=(1, 3)) - sketch)[is_unclipped].max() <= 1
+
+
+def test_pictures_on_a_plain_ground_are_not_cropped(squares, tmp_path):
+    photographs = np.random.default_rng(0).integers(0, 256, (4, 80, 80, 3), np.uint8)
+    for name, data, crops in (("drawings", "shapes", False), ("photographs", photographs, True)):
+        train(data, False, out=tmp_path / name)
+        assert json.loads((tmp_path / name / "config.json").read_text())["crops"] == crops
+
+
+def test_the_generator_and_the_default_budget_suit_the_data(squares):
+    def planned(count, budget=None):
+        run = {"seed": 0, "cuda": None, "precision": "fp32", "budget": budget}
+        options = {"arch": "v2", "recipe": "fast", "size": 64, "augment": True}
+        images = np.zeros((count, 64, 64, 3), np.uint8)
+        trainer = _native.Trainer.stackgan(
+            json.dumps(run), json.dumps(options), images, "null", None, [], None, None, None
+        )
+        return json.loads(trainer.pace())["budget"], pixelrs.StackGAN(trainer.snapshot(), None).parameter_count
+
+    (_, brief), (few_steps, small), (more_steps, large) = planned(150, {"minutes": 1}), planned(150), planned(5000)
+    assert brief < small < large and few_steps["steps"] < more_steps["steps"]
+
+
+def test_the_bundled_model_is_fine_tuned_on_new_words_at_another_size(squares):
+    model = train(*squares, start="flowers", steps=120)
+    assert (
+        redness(model.sample(f"{RED} 네모", n=4, seed=0)).mean()
+        > 10
+        > -10
+        > redness(model.sample(BLUE, n=4, seed=0)).mean()
+    )
+    assert model.sizes == [(64, 64)] and "petals" in model.text_encoder.config["vocabulary"]["words"]
+
+
+@pytest.mark.parametrize(("labels", "size"), [(None, 128), (["a", "b"] * 2, (128, 192))])
+def test_the_bundled_model_takes_another_kind_of_condition_and_keeps_its_layers(squares, labels, size):
+    model = train(pixelrs.Data(squares[0][:4], labels), start="flowers", size=size, steps=1, lr=1e-9)
+    assert model.classes == (labels or [])[:2] and model.sample().shape[1:3] == tuple(np.broadcast_to(size, 2))
+    name = "stages.1.ups.0.weight"
+    np.testing.assert_allclose(model._arrays()[name], pixelrs.load("flowers")._arrays()[name], atol=1e-6)

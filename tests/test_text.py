@@ -1,6 +1,7 @@
 """The text encoders: parity with plain PyTorch, training and bad input."""
 
 import json
+from itertools import product
 
 import numpy as np
 import pytest
@@ -28,7 +29,7 @@ def random_pair(arch, layers=1):
         "size": 6,
     }
     torch.manual_seed(0)
-    plain = reference.TextEncoder(config)
+    plain = reference.encoder_for(config)
     for weights in plain.parameters():
         torch.nn.init.normal_(weights, 0.0, 0.3)
     checkpoint = _native.Checkpoint(pixelrs.TextEncoder.KIND, json.dumps(config), plain.native_arrays())
@@ -45,8 +46,7 @@ def test_embeddings_match_the_reference_alone_and_in_a_padded_batch(arch, layers
     np.testing.assert_allclose([model.encode(caption)[0] for caption in CAPTIONS], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("recipe", ["fast", "paper"])
-@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize(("arch", "recipe"), [*product(ARCHS[1:], ["fast", "paper"]), ("bag-of-bigrams", "fast")])
 def test_a_training_step_has_the_reference_loss_and_gradients(arch, recipe, tmp_path):
     (model, plain), captions = random_pair(arch), CAPTIONS[-5:]
     # Flat colours, which no crop or flip can change. They are cropped from 19 pixels to 16.
@@ -59,14 +59,16 @@ def test_a_training_step_has_the_reference_loss_and_gradients(arch, recipe, tmp_
     )
     trainer.save_state(tmp_path / "state", "{}")
     state = safetensors.torch.load_file(tmp_path / "state")
+    inputs = {name: torch.as_tensor(np.asarray(each)) for name, each in trainer.next_inputs().items()}
 
-    x = colours.expand(-1, -1, 16, 16) / 127.5 - 1
-    for conv in ("network1.image.convs.0", "network1.image.convs.1"):
-        x = torch.conv2d(x, state[f"{conv}.weight"].permute(3, 2, 0, 1), state[f"{conv}.bias"], 2, 1).relu()
-    features = x.mean((2, 3)) @ state["network1.image.linear.weight"] + state["network1.image.linear.bias"]
-    loss = reference.joint_embedding_loss(
-        recipe, features, torch.stack([plain.unnormalised(each) for each in captions])
-    )
+    features = None
+    if arch != "bag-of-bigrams":
+        x = colours[inputs["images"]].expand(-1, -1, 16, 16) / 127.5 - 1
+        for conv in ("network1.image.convs.0", "network1.image.convs.1"):
+            x = torch.conv2d(x, state[f"{conv}.weight"].permute(3, 2, 0, 1), state[f"{conv}.bias"], 2, 1).relu()
+        features = x.mean((2, 3)) @ state["network1.image.linear.weight"] + state["network1.image.linear.bias"]
+    texts = torch.stack([plain.unnormalised(tokens[tokens > 0]) for tokens in inputs["tokens"]])
+    loss = reference.joint_embedding_loss(recipe, features, texts)
     loss.backward()
 
     (found,) = trainer.gradients()
@@ -121,6 +123,23 @@ def test_training_brings_together_the_captions_of_like_images(colours, arch, tmp
     model.save(tmp_path / "encoder.safetensors")
     loaded = pixelrs.load(tmp_path / "encoder.safetensors", device="cpu")
     np.testing.assert_allclose(loaded.encode("red bird")[0], red, atol=1e-5)
+
+
+def test_the_default_encoder_tells_word_orders_apart_and_understands_short_prompts():
+    names = ["red", "green", "blue"]
+    captions = [f"a {shape} square on a {ground} ground" for shape in names for ground in names if shape != ground]
+    model = pixelrs.train_text_encoder(np.zeros((6, 38, 38, 3), np.uint8), captions, steps=400, **QUIET)
+    prompts = [caption.removeprefix("a ").replace("on a", "on") for caption in captions]
+    assert (model.encode(prompts) @ model.encode(captions).T).argmax(1).tolist() == list(range(6))
+
+
+@pytest.mark.parametrize("arch", ["bag-of-bigrams", "char-cnn"])
+def test_fine_tuning_learns_new_words_and_keeps_the_old(colours, arch):
+    start = pixelrs.train_text_encoder(*colours, arch=arch, steps=20, **QUIET)
+    model = pixelrs.train_text_encoder(colours[0], ["빨간 bird", "파란 bird"] * 4, start=start, steps=40, **QUIET)
+    assert np.dot(*model.encode(["빨간 bird", "파란 bird"])) < 0.8
+    barely = pixelrs.train_text_encoder(colours[0], ["빨간", "파란"] * 4, start=start, steps=1, lr=1e-9, **QUIET)
+    np.testing.assert_allclose(barely.encode("wings of red"), start.encode("wings of red"), atol=1e-5)
 
 
 def test_the_paper_recipe_has_the_published_sizes(colours):

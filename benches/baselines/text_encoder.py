@@ -1,4 +1,4 @@
-"""The four text encoders (Reed et al. 2016), from stock PyTorch layers."""
+"""The text encoders, from stock PyTorch layers."""
 
 from typing import Any
 
@@ -16,13 +16,16 @@ class TextEncoder(nn.Module):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__()
-        widths, unit = config["widths"], config["arch"].partition("-")[0]
-        self.by_word = unit == "word"
+        widths = config["widths"]
+        self.by_word = not config["arch"].startswith("char")
         known = config["vocabulary"]["words" if self.by_word else "characters"]
         self.tokens = {each: token for token, each in enumerate(known, RESERVED_TOKENS)}
         self.table = nn.Embedding(RESERVED_TOKENS + len(known), widths[0])
+        self.factors = nn.Linear(widths[0], 2 * widths[0], bias=False) if config["arch"].startswith("bag") else None
+        if self.factors:
+            return
         self.convs = nn.Sequential()
-        for depth, (kernel, pool) in enumerate(STAGES[unit]):
+        for depth, (kernel, pool) in enumerate(STAGES["word" if self.by_word else "char"]):
             conv = nn.Conv1d(widths[depth], widths[depth + 1], kernel, padding=kernel // 2)
             self.convs.extend([conv, nn.ReLU(inplace=True), *([nn.MaxPool1d(pool)] if pool > 1 else [])])
         layers = config["recurrent_layers"]
@@ -37,6 +40,10 @@ class TextEncoder(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Unit vectors. Padding is not masked, which only saves this baseline work."""
+        if self.factors:
+            words = self.table(tokens)
+            first, second = self.factors(words).chunk(2, 2)
+            return functional.normalize(words.sum(1) + (first[:, :-1] * second[:, 1:]).sum(1))
         steps = self.convs(self.table(tokens).mT).mT
         steps = functional.layer_norm(steps, steps.shape[2:])
         return functional.normalize(self.projection((self.recurrent(steps)[0] if self.recurrent else steps).mean(1)))
