@@ -54,7 +54,7 @@ def _captured(work: Work, cuda: int | None) -> Work:
         return work
     torch.backends.cudnn.benchmark = True  # from here on; pixelrs chooses for itself
     recorder = _graphs.Recorder(cuda)
-    with recorder.rehearsing():
+    with recorder.warming_up():
         for _ in range(3):
             work()
     with recorder.recording() as replay:

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use pixelrs::backend::simd::Target;
+use pixelrs::backend::simd::InstructionSet;
 use pixelrs::model::Model;
 use pixelrs::nn::params::{Init, Params, Scope, Source};
 use pixelrs::pixelcnn::PixelCnn;
@@ -12,7 +12,7 @@ use pixelrs::pixelcnn::config::{Arch, Condition};
 use pixelrs::pixelcnn::objective::{Likelihood, Supervision};
 use pixelrs::pixelcnn::recipe::Options;
 use pixelrs::random::{self, Purpose};
-use pixelrs::sample::{Drawing, Request, Sampler};
+use pixelrs::sample::{Request, Sampler, SamplingOptions};
 use pixelrs::stackgan::augmentation::Augmentation;
 use pixelrs::stackgan::{self, config::Size, recipe::Scale};
 use pixelrs::train::{Recipe, Run, Shard, Trainer};
@@ -50,7 +50,8 @@ fn trainer(options: &Options, batch: i64, precision: Kind) -> Trainer {
 
 fn training_step(criterion: &mut Criterion) {
     for (name, options, batch, _) in networks() {
-        for precision in [Kind::Float, Kind::BFloat16].into_iter().filter(|&kind| Target::best(kind).is_some()) {
+        for precision in [Kind::Float, Kind::BFloat16].into_iter().filter(|&kind| InstructionSet::best(kind).is_some())
+        {
             let mut trainer = trainer(&options, batch, precision);
             let name = format!("training step/{name}, batch {batch}, {precision:?}");
             criterion.bench_function(&name, |bencher| bencher.iter(|| trainer.step(0.0).unwrap()));
@@ -62,7 +63,7 @@ fn sampler(criterion: &mut Criterion) {
     for (name, options, _, many) in networks() {
         let checkpoint = trainer(&options, 8, Kind::Float).objective.snapshot().unwrap();
         let model = Model::<PixelCnn>::from_checkpoint(&checkpoint, Device::Cpu).unwrap().network;
-        let (sampler, drawing) = (Sampler::native(&model), Drawing::new(1.0, None).unwrap());
+        let (sampler, drawing) = (Sampler::native(&model), SamplingOptions::new(1.0, None).unwrap());
         for count in [1, many] {
             let request =
                 Request { count, seed: 0, drawing, conditions: &labels(count), known: None, recorder: &|| None };

@@ -71,7 +71,7 @@ def pinned(value):
 
 
 class TapeRecorder:
-    rehearsing = nullcontext
+    warming_up = nullcontext
 
     def __init__(self):
         self.tapes = []

@@ -280,7 +280,7 @@ def test_the_generator_and_the_default_budget_suit_the_data(squares):
         trainer = _native.Trainer.stackgan(
             json.dumps(run), json.dumps(options), images, "null", None, [], None, None, None
         )
-        return json.loads(trainer.pace())["budget"], pixelrs.StackGAN(trainer.snapshot(), None).parameter_count
+        return json.loads(trainer.plan())["budget"], pixelrs.StackGAN(trainer.snapshot(), None).parameter_count
 
     (_, brief), (few_steps, small), (more_steps, large) = planned(150, {"minutes": 1}), planned(150), planned(5000)
     assert brief < small < large and few_steps["steps"] < more_steps["steps"]

@@ -16,7 +16,7 @@ class Recorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool cannot be used again once its last graph has gone
 
     @contextmanager
-    def rehearsing(self) -> Iterator[None]:
+    def warming_up(self) -> Iterator[None]:
         usual = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream):
@@ -25,12 +25,12 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[Callable[[], None]]:
-        if not self._graphs:  # the pool cannot use the memory that the rehearsals left in the cache
+        if not self._graphs:  # the pool cannot use the memory that the warm-up left in the cache
             torch.cuda.synchronize(self._stream.device)
             torch.cuda.empty_cache()
         graph = torch.cuda.CUDAGraph()
         self._graphs.append(graph)
-        with self.rehearsing():
+        with self.warming_up():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             yield graph.replay
             graph.capture_end()

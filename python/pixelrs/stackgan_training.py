@@ -228,7 +228,7 @@ class _Phase:
         # A run keeps the network that it began with, whatever the recipe would choose now.
         start = resumed_model(StackGAN, folder, name, run) or start
         trainer, *validators = (self._trainer(start, run, *each) for each in zip(self.sets, self.embedded, strict=True))
-        validate: Callable[[StackGAN], Any] | None = (lambda _: validators[0].assess(trainer)) if validators else None
+        validate: Callable[[StackGAN], Any] | None = (lambda _: validators[0].validate(trainer)) if validators else None
         title = f"stackgan {'x'.join(map(str, np.atleast_1d(self.options['size'])))} px"
         task = Task(title, trainer, StackGAN, self._preview, validate, fault=self._fault)
         return fit(task, run, lambda: Path(folder.path(), name))

@@ -149,7 +149,7 @@ def _fit(
     start = resumed_model(TextEncoder, folder, name, run) or (start and start._extended(data))
     trainer = trainer_on(data, checkpoint_of(start))
     judge = held and trainer_on(held, trainer.snapshot())
-    validate = (lambda _: judge.assess(trainer)) if judge else None
+    validate = (lambda _: judge.validate(trainer)) if judge else None
     return fit(
         Task("text encoder", trainer, TextEncoder, validate=validate, score="loss"), run, lambda: folder.path() / name
     )

@@ -10,7 +10,7 @@ use tch::{Device, Tensor};
 use crate::error::Result;
 
 /// Runs before recording, in which libraries pick their algorithms and lasting tensors are made.
-const REHEARSALS: usize = 2;
+const WARM_UP_RUNS: usize = 2;
 
 pub type Inputs = BTreeMap<&'static str, Tensor>;
 pub type Graph = Box<dyn Fn() -> Result<()> + Send>;
@@ -18,7 +18,7 @@ pub type Graph = Box<dyn Fn() -> Result<()> + Send>;
 /// libtorch's graphs are out of tch's reach, so the caller supplies them.
 pub trait Recorder: Send {
     /// Runs `work` on the stream that will record it.
-    fn rehearse(&self, work: &mut dyn FnMut()) -> Result<()>;
+    fn warm_up(&self, work: &mut dyn FnMut()) -> Result<()>;
     /// Records `work` without running it.
     fn record(&self, work: &mut dyn FnMut()) -> Result<Graph>;
 }
@@ -68,7 +68,7 @@ impl Replay {
         *runs += 1;
         match graph {
             Some(graph) => graph(),
-            None if *runs <= REHEARSALS => recorder.rehearse(&mut || work(fixed)),
+            None if *runs <= WARM_UP_RUNS => recorder.warm_up(&mut || work(fixed)),
             None => graph.insert(recorder.record(&mut || work(fixed))?)(),
         }
     }

@@ -109,12 +109,12 @@ struct Recorded {
     backward: Box<Backward>,
 }
 
-/// Makes `output` differentiable, once. `backward(upstream, wanted)` returns one gradient per input.
+/// Makes `output` differentiable, once. `backward(grad_output, wanted)` returns one gradient per input.
 /// It may hold `output` only detached, or the graph would keep itself alive.
 pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[bool]) -> Gradients + Send + 'static) {
     unsafe extern "C" fn call(
         state: *mut c_void,
-        upstream: *mut C_tensor,
+        grad_output: *mut C_tensor,
         wanted: *const bool,
         slots: *const *mut C_tensor,
     ) -> *mut c_char {
@@ -122,7 +122,7 @@ pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[
         catch_unwind(AssertUnwindSafe(|| unsafe {
             let recorded = &*state.cast::<Recorded>();
             let wanted = std::slice::from_raw_parts(wanted, recorded.inputs);
-            let gradients = (recorded.backward)(&Tensor::clone_from_ptr(upstream), wanted);
+            let gradients = (recorded.backward)(&Tensor::clone_from_ptr(grad_output), wanted);
             for (&slot, gradient) in std::slice::from_raw_parts(slots, recorded.inputs).iter().zip(gradients) {
                 if let Some(gradient) = gradient {
                     pixelrs_assign(slot, gradient.as_ptr());

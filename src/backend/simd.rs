@@ -1,6 +1,6 @@
-//! SIMD chosen at run time. A kernel is written once over `Machine`: an instruction set with a storage type.
+//! SIMD chosen at run time. A kernel is written once over `SimdBackend`: an instruction set with a storage type.
 //!
-//! Vector code is fast only when inlined into `Machine::vectorize`, hence `inline(always)` throughout.
+//! Vector code is fast only when inlined into `SimdBackend::vectorize`, hence `inline(always)` throughout.
 
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -98,7 +98,7 @@ impl<S: Simd> Lanes<S> {
 }
 
 /// Loads take the first lanes of a slice and fill the rest with zeros; stores write as many lanes as fit.
-pub trait Machine: Copy + Send + Sync {
+pub trait SimdBackend: Copy + Send + Sync {
     type Simd: Simd;
     /// How activations are stored. Sums are always f32.
     type Element: Element;
@@ -155,7 +155,7 @@ pub trait Machine: Copy + Send + Sync {
 #[derive(Clone, Copy)]
 pub struct Float<S>(pub S);
 
-impl<S: Simd> Machine for Float<S> {
+impl<S: Simd> SimdBackend for Float<S> {
     type Simd = S;
     type Element = f32;
 
@@ -198,7 +198,7 @@ mod brain {
     use half::bf16;
     use pulp::{bytemuck::cast, x86::V4};
 
-    use super::{Lanes, Machine};
+    use super::{Lanes, SimdBackend};
 
     /// bf16 storage on AVX-512, whose dot product does two multiplications a lane.
     /// A value proves that the processor has the instructions, which makes the intrinsics below safe.
@@ -225,7 +225,7 @@ mod brain {
         }
     }
 
-    impl Machine for Bf16 {
+    impl SimdBackend for Bf16 {
         type Simd = V4;
         type Element = bf16;
 
@@ -278,18 +278,18 @@ mod brain {
 /// Work that runs on any machine.
 pub trait Kernel {
     type Output;
-    fn run<M: Machine>(self, machine: M) -> Self::Output;
+    fn run<M: SimdBackend>(self, machine: M) -> Self::Output;
 }
 
 /// A machine picked at run time.
 #[derive(Clone, Copy)]
-pub enum Target {
+pub enum InstructionSet {
     Float(Arch),
     #[cfg(target_arch = "x86_64")]
     Bf16(brain::Bf16),
 }
 
-impl Target {
+impl InstructionSet {
     /// The fastest machine for `kind`, if this processor has one.
     pub fn best(kind: Kind) -> Option<Self> {
         match kind {

@@ -5,7 +5,7 @@ use std::cell::OnceCell;
 
 use tch::{Kind, Tensor};
 
-use crate::backend::simd::Target;
+use crate::backend::simd::InstructionSet;
 use crate::kernels::inverted_residual::{Packed, Weights};
 use crate::kernels::strided::{Direction, Fixed};
 use crate::nn::conv::convolve;
@@ -59,7 +59,7 @@ impl Conv {
         Self { weight, bias: bias.view([1, 1, 1, -1]), skip, activation, packed: OnceCell::new() }
     }
 
-    fn forward(&self, target: Option<Target>, x: &Tensor) -> Tensor {
+    fn forward(&self, target: Option<InstructionSet>, x: &Tensor) -> Tensor {
         let x = if self.skip > 1 { &x.slice(1, 0, None, self.skip).slice(2, 0, None, self.skip) } else { x };
         let Some(target) = target else {
             return convolve(None, x, &self.weight, Direction::Direct, &self.bias, self.activation);
@@ -79,7 +79,7 @@ impl InvertedResidual {
         Self { weights, packed: OnceCell::new() }
     }
 
-    fn forward(&self, target: Option<Target>, x: &Tensor) -> Tensor {
+    fn forward(&self, target: Option<InstructionSet>, x: &Tensor) -> Tensor {
         if let Some(target) = target {
             return self.packed.get_or_init(|| Packed::new(target, &self.weights)).apply(x);
         }
@@ -104,7 +104,7 @@ mod tests {
     use rand::Rng;
 
     use super::*;
-    use crate::nn::testing::{Leaves, compare_machines};
+    use crate::nn::testing::{Leaves, compare_instruction_sets};
     use crate::random::{self, Purpose, Stream};
 
     /// A weight and its bias, both exact in bf16.
@@ -115,8 +115,8 @@ mod tests {
     }
 
     #[test]
-    fn a_native_inverted_residual_matches_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn a_native_inverted_residual_matches_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [height, width, inputs, outputs, hidden] =
@@ -142,8 +142,8 @@ mod tests {
     }
 
     #[test]
-    fn a_native_fixed_convolution_matches_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn a_native_fixed_convolution_matches_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [count, height, width, inputs, outputs] = [4, 8, 8, 20, 40].map(|most| rng.random_range(1..=most));

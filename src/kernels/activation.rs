@@ -1,7 +1,7 @@
-//! What follows a layer's sum, one pixel at a time. Call these inside `Machine::vectorize`.
+//! What follows a layer's sum, one pixel at a time. Call these inside `SimdBackend::vectorize`.
 
 use super::{part, part_mut};
-use crate::backend::simd::{Lanes, Machine};
+use crate::backend::simd::{Lanes, SimdBackend};
 
 pub const LEAK: f32 = 0.2;
 
@@ -37,7 +37,7 @@ impl Activation {
 
     /// An activation of two halves leaves its sigmoids in `openings`, unless that is empty.
     #[inline(always)]
-    pub fn forward<M: Machine>(self, machine: M, sum: &[f32], out: &mut [M::Element], openings: &mut [M::Element]) {
+    pub fn forward<M: SimdBackend>(self, machine: M, sum: &[f32], out: &mut [M::Element], openings: &mut [M::Element]) {
         let (width, one) = (out.len(), machine.splat(1.0));
         match self {
             Self::Identity => map(
@@ -84,7 +84,7 @@ impl Activation {
 
     /// `forward` over rows of `width` outputs, whose sums are padded to whole vectors.
     #[inline(always)]
-    pub fn forward_rows<M: Machine>(
+    pub fn forward_rows<M: SimdBackend>(
         self,
         machine: M,
         sums: &[f32],
@@ -103,32 +103,32 @@ impl Activation {
 
     /// The gradient of the sums behind rows of `width` outputs. `saved` is those outputs and their openings.
     #[inline(always)]
-    pub fn backward<M: Machine>(
+    pub fn backward<M: SimdBackend>(
         self,
         machine: M,
-        upstream: &[M::Element],
+        grad_output: &[M::Element],
         width: usize,
         [outputs, openings]: [&[M::Element]; 2],
         out: &mut [M::Element],
     ) {
         let leak = match self {
-            Self::Identity => return out.copy_from_slice(upstream),
+            Self::Identity => return out.copy_from_slice(grad_output),
             Self::Relu => 0.0,
             Self::Leaky => LEAK,
             Self::Glu | Self::Gate => {
                 for (row, out) in out.chunks_exact_mut(2 * width).enumerate() {
-                    let [upstream, outputs, openings] =
-                        [part(upstream, row, width), part(outputs, row, width), part(openings, row, width)];
+                    let [grad_output, outputs, openings] =
+                        [part(grad_output, row, width), part(outputs, row, width), part(openings, row, width)];
                     for at in machine.starts(width) {
-                        let [upstream, output, opening] = [
-                            machine.load(&upstream[at..]),
+                        let [grad_output, output, opening] = [
+                            machine.load(&grad_output[at..]),
                             machine.load(&outputs[at..]),
                             machine.load(&openings[at..]),
                         ];
                         // opening * (1 - tanh^2), where tanh is output / opening.
                         let slope = if self == Self::Gate { opening - output * (output / opening) } else { opening };
-                        machine.store(&mut out[at..width], upstream * slope);
-                        machine.store(&mut out[width + at..], upstream * (output - output * opening));
+                        machine.store(&mut out[at..width], grad_output * slope);
+                        machine.store(&mut out[width + at..], grad_output * (output - output * opening));
                     }
                 }
                 return;
@@ -136,13 +136,13 @@ impl Activation {
         };
         for at in machine.starts(out.len()) {
             let slope = machine.splat(1.0 - leak).where_positive(machine.load(&outputs[at..])) + leak;
-            machine.store(&mut out[at..], machine.load(&upstream[at..]) * slope);
+            machine.store(&mut out[at..], machine.load(&grad_output[at..]) * slope);
         }
     }
 }
 
 #[inline(always)]
-fn map<M: Machine>(
+fn map<M: SimdBackend>(
     machine: M,
     sum: &[f32],
     out: &mut [M::Element],
@@ -159,7 +159,7 @@ fn map<M: Machine>(
 
 /// Adds every row of `matrix` to `total`.
 #[inline(always)]
-pub fn add_rows<M: Machine>(machine: M, matrix: &[M::Element], total: &mut [f32]) {
+pub fn add_rows<M: SimdBackend>(machine: M, matrix: &[M::Element], total: &mut [f32]) {
     const ROWS: usize = 8;
     let columns = total.len();
     let bands = matrix.chunks_exact(ROWS * columns);
@@ -183,7 +183,7 @@ pub fn add_rows<M: Machine>(machine: M, matrix: &[M::Element], total: &mut [f32]
 }
 
 #[inline(always)]
-pub fn largest<M: Machine>(machine: M, values: &[f32]) -> f32 {
+pub fn largest<M: SimdBackend>(machine: M, values: &[f32]) -> f32 {
     let vectors = values.chunks_exact(M::LANES);
     let mut best = machine.splat(vectors.remainder().iter().copied().fold(f32::MIN, f32::max));
     for vector in vectors {
@@ -193,7 +193,7 @@ pub fn largest<M: Machine>(machine: M, values: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-pub fn total<M: Machine>(machine: M, values: &[f32]) -> f32 {
+pub fn total<M: SimdBackend>(machine: M, values: &[f32]) -> f32 {
     let mut sum = machine.splat(0.0);
     for at in machine.starts(values.len()) {
         sum = sum + machine.load_f32(&values[at..]);
@@ -203,7 +203,7 @@ pub fn total<M: Machine>(machine: M, values: &[f32]) -> f32 {
 
 /// Replaces each logit with `exp((logit - largest) * sharpness)`, and returns the largest and the sum.
 #[inline(always)]
-pub fn exponentiate<M: Machine>(machine: M, logits: &mut [f32], sharpness: f32) -> (f32, f32) {
+pub fn exponentiate<M: SimdBackend>(machine: M, logits: &mut [f32], sharpness: f32) -> (f32, f32) {
     let (peak, mut sum) = (largest(machine, logits), machine.splat(0.0));
     let (whole, rest) = logits.split_at_mut(logits.len() / M::LANES * M::LANES);
     for vector in whole.chunks_exact_mut(M::LANES) {
@@ -220,7 +220,7 @@ pub fn exponentiate<M: Machine>(machine: M, logits: &mut [f32], sharpness: f32) 
 
 /// The nats of `target` under a softmax. Overwrites `logits`, and leaves their gradient in `saved` unless it is empty.
 #[inline(always)]
-pub fn cross_entropy<M: Machine>(machine: M, logits: &mut [f32], target: usize, saved: &mut [M::Element]) -> f32 {
+pub fn cross_entropy<M: SimdBackend>(machine: M, logits: &mut [f32], target: usize, saved: &mut [M::Element]) -> f32 {
     let chosen = logits[target];
     let (peak, sum) = exponentiate(machine, logits, 1.0);
     logits[target] -= sum;

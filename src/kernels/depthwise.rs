@@ -1,6 +1,6 @@
 //! A depthwise convolution of one f32 image, and its transpose. Taps outside the image are skipped.
 
-use crate::backend::simd::Machine;
+use crate::backend::simd::SimdBackend;
 
 /// Output pixels of a row that stay in registers together.
 const TILE: usize = 4;
@@ -47,7 +47,7 @@ impl Scaling {
 
 impl Depthwise<'_> {
     /// Writes row `y` of the output.
-    pub fn row<M: Machine>(self, machine: M, image: &[f32], y: usize, output: &mut [f32]) {
+    pub fn row<M: SimdBackend>(self, machine: M, image: &[f32], y: usize, output: &mut [f32]) {
         match (self.kernel, self.scaling) {
             (3, Scaling::Same) => self.run::<M, 3, 1, 1>(machine, image, y, output),
             (3, Scaling::Halve) => self.run::<M, 3, 2, 1>(machine, image, y, output),
@@ -61,7 +61,7 @@ impl Depthwise<'_> {
 
     /// Output `x` reads input `(x * DOWN + tap - padding) / UP` through each tap for which that is whole.
     #[allow(clippy::needless_range_loop)]
-    fn run<M: Machine, const KERNEL: usize, const DOWN: usize, const UP: usize>(
+    fn run<M: SimdBackend, const KERNEL: usize, const DOWN: usize, const UP: usize>(
         self,
         machine: M,
         image: &[f32],

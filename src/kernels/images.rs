@@ -6,10 +6,10 @@ use tch::{Kind, Tensor};
 
 use super::{part, part_mut, sizes};
 use crate::backend::memory::{values, values_mut};
-use crate::backend::simd::{Kernel, Machine, Target};
+use crate::backend::simd::{InstructionSet, Kernel, SimdBackend};
 use crate::backend::{pool, shim, threads};
 
-pub fn windows(target: Target, images: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
+pub fn windows(target: InstructionSet, images: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
     let corners = corners.contiguous();
     let output = target.run(Windows { images: &pool::converted(images, images.kind()), corners: &corners, size });
     if shim::is_recording(&[images]) {
@@ -30,7 +30,7 @@ struct Windows<'a> {
 impl Kernel for Windows<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, _: M) -> Tensor {
+    fn run<M: SimdBackend>(self, _: M) -> Tensor {
         let [count, height, width, channels] = sizes(self.images);
         let [rows, columns] = self.size;
         let mut output = pool::tensor(&[count as i64, rows, columns, channels as i64], self.images.kind());

@@ -15,7 +15,7 @@ use super::matmul::{Gather, Panels, Sums, multiply};
 use super::{largest_divisor, last, part, part_mut, sizes, split};
 use crate::backend::memory::{Element, values, values_mut};
 use crate::backend::pool::{self, Scratch};
-use crate::backend::simd::{Kernel, Machine, Target};
+use crate::backend::simd::{InstructionSet, Kernel, SimdBackend};
 use crate::backend::{shim, threads};
 
 /// Pixels in one product.
@@ -43,7 +43,7 @@ impl Weights {
 
 /// The block and its transpose, packed for one machine.
 pub struct Packed {
-    target: Target,
+    target: InstructionSet,
     forward: Chain,
     backward: Arc<Chain>,
 }
@@ -67,7 +67,7 @@ struct Pointwise {
 }
 
 impl Packed {
-    pub fn new(target: Target, weights: &Weights) -> Self {
+    pub fn new(target: InstructionSet, weights: &Weights) -> Self {
         target.run(Pack(target, weights))
     }
 
@@ -95,12 +95,12 @@ impl Packed {
     }
 }
 
-struct Pack<'a>(Target, &'a Weights);
+struct Pack<'a>(InstructionSet, &'a Weights);
 
 impl Kernel for Pack<'_> {
     type Output = Packed;
 
-    fn run<M: Machine>(self, machine: M) -> Packed {
+    fn run<M: SimdBackend>(self, machine: M) -> Packed {
         let Self(target, weights) = self;
         let [depthwise, depthwise_bias] = &weights.depthwise;
         let spare = (last(depthwise).next_multiple_of(M::LANES.max(2)) - last(depthwise)) as i64;
@@ -191,7 +191,7 @@ struct Run<'a> {
 impl Kernel for Run<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { chain, x, gates } = self;
         let [count, height, width, inputs] = sizes(x);
         let [output_height, output_width] = chain.scaling.of([height, width]);
@@ -258,7 +258,7 @@ struct Buffers {
 
 impl Pointwise {
     /// Of at most `BAND` pixels.
-    fn multiply<M: Machine>(&self, machine: M, pixels: &[M::Element], gather: &mut Gather, sums: &mut [f32]) {
+    fn multiply<M: SimdBackend>(&self, machine: M, pixels: &[M::Element], gather: &mut Gather, sums: &mut [f32]) {
         let words = self.inputs / M::PER_WORD;
         let rows = pixels.len() / self.inputs;
         gather.reset(rows);
@@ -269,7 +269,7 @@ impl Pointwise {
 }
 
 impl Chain {
-    fn expand<M: Machine>(
+    fn expand<M: SimdBackend>(
         &self,
         machine: M,
         x: &[M::Element],
@@ -300,7 +300,7 @@ impl Chain {
     }
 
     /// From `buffers.band`. `shortcut` is empty, or starts with what is added to `output`.
-    fn project<M: Machine>(
+    fn project<M: SimdBackend>(
         &self,
         machine: M,
         buffers: &mut Buffers,

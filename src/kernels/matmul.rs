@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::backend::memory::{Element, prefetch};
 use crate::backend::pool::Scratch;
-use crate::backend::simd::Machine;
+use crate::backend::simd::SimdBackend;
 use crate::backend::threads;
 
 /// The left matrix, as addresses of words. Each row is a series of runs; a run's words lie `step` apart.
@@ -54,32 +54,36 @@ pub struct Panels {
 }
 
 /// Vectors across a full panel: with six rows of sums, they fill the registers.
-const fn panel_vectors<M: Machine>() -> usize {
+const fn panel_vectors<M: SimdBackend>() -> usize {
     if <M::Simd as pulp::Simd>::REGISTER_COUNT >= 32 { 4 } else { 2 }
 }
 
 /// The columns of each panel.
 #[inline(always)]
-fn panels<M: Machine>(stride: usize) -> impl Iterator<Item = Range<usize>> {
+fn panels<M: SimdBackend>(stride: usize) -> impl Iterator<Item = Range<usize>> {
     let full = panel_vectors::<M>() * M::LANES;
     (0..stride.div_ceil(full)).map(move |panel| panel * full..stride.min((panel + 1) * full))
 }
 
 impl Panels {
-    pub fn new<M: Machine>(columns: usize) -> Self {
+    pub fn new<M: SimdBackend>(columns: usize) -> Self {
         Self { words: Scratch::default(), depth: 0, columns, stride: columns.next_multiple_of(M::LANES) }
     }
 
     /// Packs matrices of `columns` columns, one below the other. Each is padded with zero rows to whole words.
-    pub fn of<'a, M: Machine>(machine: M, blocks: impl IntoIterator<Item = &'a [M::Element]>, columns: usize) -> Self {
+    pub fn of<'a, M: SimdBackend>(
+        machine: M,
+        blocks: impl IntoIterator<Item = &'a [M::Element]>,
+        columns: usize,
+    ) -> Self {
         let runs: Vec<_> = blocks.into_iter().map(|block| (block, block.get(columns..).unwrap_or(&[]))).collect();
         let mut panels = Self::new::<M>(columns);
         panels.fill_pairs(machine, &runs, M::PER_WORD * columns);
         panels
     }
 
-    /// Packs rows of words from pairs of matrices, whose rows start `step` apart. See `Machine::words`.
-    pub fn fill_pairs<M: Machine>(&mut self, machine: M, runs: &[Pair<M::Element>], step: usize) {
+    /// Packs rows of words from pairs of matrices, whose rows start `step` apart. See `SimdBackend::words`.
+    pub fn fill_pairs<M: SimdBackend>(&mut self, machine: M, runs: &[Pair<M::Element>], step: usize) {
         let (columns, depth) = (self.columns, runs.iter().map(|run| run.0.len().div_ceil(step)).sum());
         self.write_panels::<M>(depth, |own, panel| {
             machine.vectorize(
@@ -98,7 +102,7 @@ impl Panels {
     }
 
     /// As `of`, for the transpose of each block: a block has `columns` rows.
-    pub fn of_transposed<M: Machine>(blocks: &[&[M::Element]], columns: usize) -> Self {
+    pub fn of_transposed<M: SimdBackend>(blocks: &[&[M::Element]], columns: usize) -> Self {
         let (mut packed, length) = (Self::new::<M>(columns), blocks[0].len() / columns);
         let each = length.div_ceil(M::PER_WORD);
         packed.write_panels::<M>(blocks.len() * each, |own, panel| {
@@ -126,7 +130,7 @@ impl Panels {
     }
 
     /// Has `write` fill each panel, given its columns. Large matrices are shared among the threads.
-    fn write_panels<M: Machine>(&mut self, depth: usize, write: impl Fn(Range<usize>, &mut [f32]) + Sync) {
+    fn write_panels<M: SimdBackend>(&mut self, depth: usize, write: impl Fn(Range<usize>, &mut [f32]) + Sync) {
         self.depth = depth;
         if self.words.len() < depth * self.stride {
             self.words = Scratch::dirty(depth * self.stride);
@@ -146,7 +150,7 @@ pub type Pair<'a, T> = (&'a [T], &'a [T]);
 
 /// Fills `target` with the words of a pair of rows.
 #[inline(always)]
-pub fn interleave<M: Machine>(machine: M, first: &[M::Element], second: &[M::Element], target: &mut [f32]) {
+pub fn interleave<M: SimdBackend>(machine: M, first: &[M::Element], second: &[M::Element], target: &mut [f32]) {
     let whole = target.len().min(first.len()).min(second.len()) / M::LANES * M::LANES;
     let pairs = first.chunks_exact(M::LANES).zip(second.chunks_exact(M::LANES));
     for ((first, second), target) in pairs.zip(target.chunks_exact_mut(M::LANES)) {
@@ -199,7 +203,7 @@ impl<'a> Sums<'a> {
 }
 
 /// `rows` of the product of `gather` (over `words`) and `right`.
-pub fn multiply<M: Machine>(
+pub fn multiply<M: SimdBackend>(
     machine: M,
     words: &[f32],
     gather: &Gather,
@@ -256,7 +260,7 @@ struct Tile<'a> {
 
 impl Tile<'_> {
     #[inline(always)]
-    fn up_to_six_rows<M: Machine, const VECTORS: usize>(self, machine: M, left: usize) -> usize {
+    fn up_to_six_rows<M: SimdBackend, const VECTORS: usize>(self, machine: M, left: usize) -> usize {
         match left {
             1 => self.run::<M, 1, VECTORS>(machine),
             2 => self.run::<M, 2, VECTORS>(machine),
@@ -271,7 +275,7 @@ impl Tile<'_> {
     /// Returns the number of rows done.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    fn run<M: Machine, const ROWS: usize, const VECTORS: usize>(self, machine: M) -> usize {
+    fn run<M: SimdBackend, const ROWS: usize, const VECTORS: usize>(self, machine: M) -> usize {
         let Tile { words, gather, row, panel, sums, stride, start } = self;
         // SAFETY: `multiply` checked the gather against `words` and the panel's depth, and the sizes of `sums` and `start`.
         machine.vectorize(

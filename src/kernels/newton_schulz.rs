@@ -7,7 +7,7 @@ use super::activation::Activation::Identity;
 use super::matmul::{Gather, Panels, Sums, multiply};
 use crate::backend::memory::values_mut;
 use crate::backend::pool::Scratch;
-use crate::backend::simd::{Kernel, Machine};
+use crate::backend::simd::{Kernel, SimdBackend};
 use crate::backend::threads;
 
 /// `rounds` of `x = a x + (b g + c g g) x` with `g = x x^T`, on a stack of matrices.
@@ -20,7 +20,7 @@ pub struct NewtonSchulz<'a> {
 impl Kernel for NewtonSchulz<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { x, rounds, quintic: [a, b, c] } = self;
         let (count, rows, columns) = x.size3().expect("a stack of matrices");
         // Zeros pad both sides to whole vectors, and stay zeros.

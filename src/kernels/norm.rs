@@ -10,7 +10,7 @@ use super::activation::Activation;
 use super::{last, part, part_mut};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
-use crate::backend::simd::{Kernel, Lanes, Machine, Target};
+use crate::backend::simd::{InstructionSet, Kernel, Lanes, SimdBackend};
 use crate::backend::{shim, threads};
 
 pub const EPS: f64 = 1e-5;
@@ -27,7 +27,7 @@ pub enum Over {
 /// `activation((x - mean) / deviation * weight + bias)`, with statistics taken from `x` itself. `weight` and `bias`
 /// are `[columns]` or `[N, columns]`. Also returns the mean and the biased variance.
 pub fn normalise(
-    target: Target,
+    target: InstructionSet,
     x: &Tensor,
     [weight, bias]: [&Tensor; 2],
     over: Over,
@@ -84,7 +84,7 @@ impl Layout {
         values.chunks_mut(self.rows * width).flat_map(move |values| values.chunks_mut(self.block_rows * width))
     }
 
-    fn scratch<M: Machine>(self) -> Scratch {
+    fn scratch<M: SimdBackend>(self) -> Scratch {
         Scratch::dirty(self.block_rows * self.columns.next_multiple_of(M::LANES))
     }
 }
@@ -99,7 +99,7 @@ impl Sums {
 
     /// Adds a block's sums of the vector of columns from `at` on.
     #[inline(always)]
-    fn add<M: Machine>(&mut self, machine: M, layout: Layout, run: usize, at: usize, sums: [Lanes<M::Simd>; 2]) {
+    fn add<M: SimdBackend>(&mut self, machine: M, layout: Layout, run: usize, at: usize, sums: [Lanes<M::Simd>; 2]) {
         let mut lanes = [[0.0; 16]; 2];
         machine.store_f32(&mut lanes[0], sums[0]);
         machine.store_f32(&mut lanes[1], sums[1]);
@@ -126,7 +126,7 @@ struct Moments<'a>(Layout, &'a Tensor);
 impl Kernel for Moments<'_> {
     type Output = [Tensor; 2];
 
-    fn run<M: Machine>(self, machine: M) -> [Tensor; 2] {
+    fn run<M: SimdBackend>(self, machine: M) -> [Tensor; 2] {
         let Self(layout, x) = self;
         // Centring on a run's first row keeps the variance exact when the mean is far from zero.
         let first = x.view([layout.runs as i64, -1, layout.columns as i64]).select(1, 0);
@@ -170,7 +170,7 @@ pub struct Affine {
 
 /// `row * scale + shift` for each row of `x`, into rows that are padded to whole vectors.
 #[inline(always)]
-fn affine<M: Machine>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32], sums: &mut [f32]) {
+fn affine<M: SimdBackend>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32], sums: &mut [f32]) {
     let columns = scale.len();
     let stride = columns.next_multiple_of(M::LANES);
     for at in machine.starts(columns) {
@@ -184,7 +184,7 @@ fn affine<M: Machine>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32]
 impl Kernel for &Affine {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let layout = Layout::of(&self.x, self.scale.size()[0]);
         let columns = layout.columns;
         let activation = self.activation;
@@ -234,7 +234,7 @@ struct Backward<'a>(&'a Layer, &'a Tensor);
 impl Kernel for Backward<'_> {
     type Output = [Tensor; 3];
 
-    fn run<M: Machine>(self, machine: M) -> [Tensor; 3] {
+    fn run<M: SimdBackend>(self, machine: M) -> [Tensor; 3] {
         let Self(Layer { affine: layer, over, mean, inverse_deviation }, grad_output) = self;
         let layout = Layout::of(&layer.x, layer.scale.size()[0]);
         let columns = layout.columns;
@@ -251,43 +251,44 @@ impl Kernel for Backward<'_> {
             let again = vec![bytemuck::Zeroable::zeroed(); 2 * layout.block_rows * width];
             (Sums::new(layout), layout.scratch::<M>(), again)
         };
-        let shares = threads::fold(blocks, scratch, |(sums, normal, again), _, (((run, x), (_, upstream)), parked)| {
-            let [mean, scale, shift] = [mean, scale, shift].map(|all| part(all, run, columns));
-            machine.vectorize(
-                #[inline(always)]
-                || {
-                    let leak = activation.leak();
-                    if leak.is_none() {
-                        let (output, gates) = again[..2 * upstream.len()].split_at_mut(upstream.len());
-                        affine(machine, x, scale, shift, normal);
-                        activation.forward_rows(machine, normal, width, output, gates);
-                        activation.backward(machine, upstream, width, [output, gates], parked);
-                    }
-                    for at in machine.starts(columns) {
-                        let mean = machine.load_f32(&mean[at..]);
-                        let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
-                        let [mut plain, mut products] = [machine.splat(0.0); 2];
-                        let rows = x.chunks_exact(columns).zip(parked.chunks_exact_mut(columns));
-                        for ((x, parked), upstream) in rows.zip(upstream.chunks_exact(width)) {
-                            let x = machine.load(&x[at..]);
-                            let gradient = match leak {
-                                None => machine.load(&parked[at..]),
-                                Some(leak) => {
-                                    let slope =
-                                        machine.splat(1.0 - leak).where_positive(x.mul_add(scale, shift)) + leak;
-                                    let gradient = machine.load(&upstream[at..]) * slope;
-                                    machine.store(&mut parked[at..], gradient);
-                                    gradient
-                                }
-                            };
-                            plain = plain + gradient;
-                            products = gradient.mul_add(x - mean, products);
+        let shares =
+            threads::fold(blocks, scratch, |(sums, normal, again), _, (((run, x), (_, grad_output)), parked)| {
+                let [mean, scale, shift] = [mean, scale, shift].map(|all| part(all, run, columns));
+                machine.vectorize(
+                    #[inline(always)]
+                    || {
+                        let leak = activation.leak();
+                        if leak.is_none() {
+                            let (output, gates) = again[..2 * grad_output.len()].split_at_mut(grad_output.len());
+                            affine(machine, x, scale, shift, normal);
+                            activation.forward_rows(machine, normal, width, output, gates);
+                            activation.backward(machine, grad_output, width, [output, gates], parked);
                         }
-                        sums.add(machine, layout, run, at, [plain, products]);
-                    }
-                },
-            );
-        });
+                        for at in machine.starts(columns) {
+                            let mean = machine.load_f32(&mean[at..]);
+                            let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+                            let [mut plain, mut products] = [machine.splat(0.0); 2];
+                            let rows = x.chunks_exact(columns).zip(parked.chunks_exact_mut(columns));
+                            for ((x, parked), grad_output) in rows.zip(grad_output.chunks_exact(width)) {
+                                let x = machine.load(&x[at..]);
+                                let gradient = match leak {
+                                    None => machine.load(&parked[at..]),
+                                    Some(leak) => {
+                                        let slope =
+                                            machine.splat(1.0 - leak).where_positive(x.mul_add(scale, shift)) + leak;
+                                        let gradient = machine.load(&grad_output[at..]) * slope;
+                                        machine.store(&mut parked[at..], gradient);
+                                        gradient
+                                    }
+                                };
+                                plain = plain + gradient;
+                                products = gradient.mul_add(x - mean, products);
+                            }
+                            sums.add(machine, layout, run, at, [plain, products]);
+                        }
+                    },
+                );
+            });
         let [grad_bias, centred] =
             Sums::totals(layout, shares.into_iter().map(|share| share.0)).map(|total| total.to_kind(Kind::Float));
         let grad_weight = centred * inverse_deviation;

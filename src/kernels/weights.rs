@@ -4,18 +4,20 @@ use tch::{Kind, Tensor};
 
 use super::{last, part};
 use crate::backend::memory::{values, values_mut};
-use crate::backend::simd::{Float, Kernel, Machine, Target};
+use crate::backend::simd::{Float, InstructionSet, Kernel, SimdBackend};
 use crate::backend::{pool, shim, threads};
 
 /// Values in one item of parallel work.
 const BLOCK: usize = 1 << 14;
 
 /// The differentiable `shares @ weight`, for a small constant `[outputs, inputs]` matrix that is mostly zeros.
-pub fn mixed(target: Target, shares: &Tensor, weight: &Tensor) -> Tensor {
+pub fn mixed(target: InstructionSet, shares: &Tensor, weight: &Tensor) -> Tensor {
     let output = target.run(Mix { shares, weight: &pool::converted(weight, Kind::Float) });
     if shim::is_recording(&[weight]) {
         let shares = shares.tr().contiguous();
-        shim::record(&output, &[weight], move |upstream, _| vec![Some(mixed(target, &shares, &upstream.detach()))]);
+        shim::record(&output, &[weight], move |grad_output, _| {
+            vec![Some(mixed(target, &shares, &grad_output.detach()))]
+        });
     }
     output
 }
@@ -28,7 +30,7 @@ struct Mix<'a> {
 impl Kernel for Mix<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let (length, weight) = (last(self.weight), values::<f32>(self.weight));
         let mut output = pool::tensor(&[self.shares.size()[0], length as i64], Kind::Float);
         let rows = values_mut::<f32>(&mut output).chunks_mut(length).zip(values(self.shares).chunks(last(self.shares)));
@@ -49,7 +51,7 @@ impl Kernel for Mix<'_> {
 }
 
 /// `weight` over its largest singular value, as `nn::norm::spectral_norm` defines it.
-pub fn spectral_norm(target: Target, weight: &Tensor, direction: &Tensor) -> Tensor {
+pub fn spectral_norm(target: InstructionSet, weight: &Tensor, direction: &Tensor) -> Tensor {
     let matrix = weight.detach();
     let (left, right) = target.run(PowerIteration(&matrix, direction));
     // `right` is `left @ matrix` before either is scaled to length 1.
@@ -59,11 +61,11 @@ pub fn spectral_norm(target: Target, weight: &Tensor, direction: &Tensor) -> Ten
     direction.shallow_clone().copy_(&(Tensor::from_slice(&right) / f64::from(of_right)));
     let output = target.run(Combine { matrix: &matrix, scale: inverse, outer: None });
     if shim::is_recording(&[weight]) {
-        shim::record(&output, &[weight], move |upstream, _| {
-            let upstream = pool::converted(upstream, Kind::Float);
-            let along = upstream.view(-1).dot(&matrix.view(-1)).double_value(&[]) as f32;
+        shim::record(&output, &[weight], move |grad_output, _| {
+            let grad_output = pool::converted(grad_output, Kind::Float);
+            let along = grad_output.view(-1).dot(&matrix.view(-1)).double_value(&[]) as f32;
             let outer = Some((&left[..], &right[..], -along * inverse / of_right / of_right));
-            vec![Some(target.run(Combine { matrix: &upstream, scale: inverse, outer }))]
+            vec![Some(target.run(Combine { matrix: &grad_output, scale: inverse, outer }))]
         });
     }
     output
@@ -75,7 +77,7 @@ struct PowerIteration<'a>(&'a Tensor, &'a Tensor);
 impl Kernel for PowerIteration<'_> {
     type Output = (Vec<f32>, Vec<f32>);
 
-    fn run<M: Machine>(self, machine: M) -> Self::Output {
+    fn run<M: SimdBackend>(self, machine: M) -> Self::Output {
         let (machine, matrix, direction) = (Float(machine.simd()), values::<f32>(self.0), values::<f32>(self.1));
         let (mut left, mut right) = (vec![0.0; matrix.len() / direction.len()], vec![0.0; direction.len()]);
         machine.vectorize(
@@ -105,7 +107,7 @@ struct Combine<'a> {
 impl Kernel for Combine<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { matrix, scale, outer } = self;
         let (columns, mut output) = (last(matrix), pool::tensor(&matrix.size(), Kind::Float));
         let rows = BLOCK.div_ceil(columns);
@@ -132,7 +134,7 @@ impl Kernel for Combine<'_> {
 }
 
 #[inline(always)]
-fn add_scaled<M: Machine>(machine: M, source: &[f32], factor: f32, out: &mut [f32]) {
+fn add_scaled<M: SimdBackend>(machine: M, source: &[f32], factor: f32, out: &mut [f32]) {
     for at in machine.starts(out.len()) {
         let sum = machine.load_f32(&source[at..]).mul_add(machine.splat(factor), machine.load_f32(&out[at..]));
         machine.store_f32(&mut out[at..], sum);

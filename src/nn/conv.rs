@@ -10,7 +10,7 @@ use tch::{Kind, Tensor};
 use super::norm::{BatchNorm, GroupNorm};
 use super::params::{Init, Role, Scope};
 use super::{Activation, Mode, activate, constant, dense_convolution, native};
-use crate::backend::simd::Target;
+use crate::backend::simd::InstructionSet;
 use crate::error::Result;
 use crate::kernels::strided::{self, Direction, Packed, stride_of};
 use crate::kernels::weights::mixed;
@@ -163,7 +163,7 @@ impl Conv {
 }
 
 /// The transposed 4x4 that equals doubling and then this 3x3. Along each axis it is `[w2, w1 + w2, w0 + w1, w0]`.
-fn doubling_kernel(target: Option<Target>, weight: &Tensor) -> Tensor {
+fn doubling_kernel(target: Option<InstructionSet>, weight: &Tensor) -> Tensor {
     let shares = constant::both_axes(&[[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], weight.device());
     let taps = weight.view([9, -1]);
     let taps = target.map_or_else(|| shares.to_kind(taps.kind()).matmul(&taps), |target| mixed(target, &shares, &taps));
@@ -172,7 +172,7 @@ fn doubling_kernel(target: Option<Target>, weight: &Tensor) -> Tensor {
 
 /// Natively on `target`, or else in the tensor operations that are the reference. See `strided::convolve`.
 pub fn convolve(
-    target: Option<Target>,
+    target: Option<InstructionSet>,
     x: &Tensor,
     weight: &Tensor,
     direction: Direction,
@@ -201,12 +201,12 @@ mod tests {
     use rand::Rng;
 
     use super::*;
-    use crate::nn::testing::{ACTIVATIONS, Leaves, compare_machines};
+    use crate::nn::testing::{ACTIVATIONS, Leaves, compare_instruction_sets};
     use crate::random::{self, Purpose};
 
     #[test]
-    fn the_native_doubling_kernel_matches_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn the_native_doubling_kernel_matches_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
             let [outputs, inputs] = [70, 70].map(|most| rng.random_range(1..=most));
             let weight = leaves.normal(rng, &[3, 3, outputs, inputs], 1.0, crate::nn::exact(kind));
@@ -215,8 +215,8 @@ mod tests {
     }
 
     #[test]
-    fn native_values_and_gradients_match_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn native_values_and_gradients_match_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
             let [n, h, w, inputs, outputs] = [6, 19, 16, 70, 70].map(|most| rng.random_range(1..=most));
             let (k, direction) =

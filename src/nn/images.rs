@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::{exact, native};
-use crate::backend::simd::Target;
+use crate::backend::simd::InstructionSet;
 use crate::kernels::images;
 
 /// The window of `size` whose top left lies at each image's row of `[N, 2]` int64 `corners`. Outside the image it is zero.
@@ -11,7 +11,7 @@ pub fn windows(images: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
     windows_on(native(images), images, corners, size)
 }
 
-fn windows_on(target: Option<Target>, x: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
+fn windows_on(target: Option<InstructionSet>, x: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
     if let Some(target) = target {
         return images::windows(target, x, corners, size);
     }
@@ -33,7 +33,7 @@ pub fn refine(coarse: &Tensor, detail: &Tensor) -> Tensor {
     refine_on(native(detail), coarse, detail)
 }
 
-fn refine_on(target: Option<Target>, coarse: &Tensor, detail: &Tensor) -> Tensor {
+fn refine_on(target: Option<InstructionSet>, coarse: &Tensor, detail: &Tensor) -> Tensor {
     if target.is_some() {
         return images::refine(coarse, detail);
     }
@@ -64,12 +64,12 @@ mod tests {
     use rand::Rng;
 
     use super::*;
-    use crate::nn::testing::{Leaves, compare_machines};
+    use crate::nn::testing::{Leaves, compare_instruction_sets};
     use crate::random::{self, Purpose};
 
     #[test]
-    fn native_windows_match_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn native_windows_match_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [count, height, width, channels, rows, columns] = [4, 9, 9, 5, 12, 12].map(|n| rng.random_range(1..=n));
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn native_refinement_matches_libtorch_and_keeps_the_coarse_image() {
-        compare_machines(|case, kind, target| {
+        compare_instruction_sets(|case, kind, target| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [count, height, width] = [3, 7, 7].map(|most| rng.random_range(1..=most));

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use tch::{Device, Kind, Tensor};
 
-use crate::backend::{shim, simd::Target};
+use crate::backend::{shim, simd::InstructionSet};
 pub use crate::kernels::activation::Activation;
 use crate::kernels::activation::LEAK;
 
@@ -57,8 +57,8 @@ pub fn uses_kernels(device: Device) -> bool {
 }
 
 /// The native machine for tensors like `example`, if there is one.
-pub fn native(example: &Tensor) -> Option<Target> {
-    Target::best(example.kind()).filter(|_| uses_kernels(example.device()))
+pub fn native(example: &Tensor) -> Option<InstructionSet> {
+    InstructionSet::best(example.kind()).filter(|_| uses_kernels(example.device()))
 }
 
 /// Acts on the last dimension.

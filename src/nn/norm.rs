@@ -4,7 +4,7 @@ use tch::Tensor;
 
 use super::params::{Init, Role, Scope};
 use super::{Activation, Mode, activate, exact, native, unit};
-use crate::backend::{shim, simd::Target};
+use crate::backend::{shim, simd::InstructionSet};
 use crate::error::Result;
 use crate::kernels::norm::{Affine, EPS, Over, normalise};
 use crate::kernels::weights;
@@ -48,7 +48,7 @@ impl BatchNorm {
 
     fn forward_on(
         &self,
-        target: Option<Target>,
+        target: Option<InstructionSet>,
         x: &Tensor,
         modulation: Option<&Tensor>,
         activation: Activation,
@@ -105,7 +105,7 @@ impl GroupNorm {
 
     fn forward_on(
         &self,
-        target: Option<Target>,
+        target: Option<InstructionSet>,
         x: &Tensor,
         modulation: Option<&Tensor>,
         activation: Activation,
@@ -127,7 +127,7 @@ fn modulate([weight, bias]: [&Tensor; 2], modulation: Option<&Tensor>) -> [Tenso
 }
 
 /// `activation(x * scale + shift)` of `[N, H, W, C]` features, where the other two are `[C]` or `[N, C]`.
-fn scale_and_shift(target: Option<Target>, x: &Tensor, parts: [Tensor; 2], activation: Activation) -> Tensor {
+fn scale_and_shift(target: Option<InstructionSet>, x: &Tensor, parts: [Tensor; 2], activation: Activation) -> Tensor {
     let columns = x.size()[x.dim() - 1];
     if let Some(target) = target.filter(|_| !shim::is_recording(&[x, &parts[0], &parts[1]])) {
         let [scale, shift] = parts.map(|part| part.contiguous().view([-1, columns]));
@@ -155,7 +155,7 @@ pub fn spectral_norm(weight: &Tensor, direction: &Tensor) -> Tensor {
     spectral_norm_on(native(weight), weight, direction)
 }
 
-fn spectral_norm_on(target: Option<Target>, weight: &Tensor, direction: &Tensor) -> Tensor {
+fn spectral_norm_on(target: Option<InstructionSet>, weight: &Tensor, direction: &Tensor) -> Tensor {
     if let Some(target) = target {
         return weights::spectral_norm(target, weight, direction);
     }
@@ -171,7 +171,7 @@ mod tests {
     use tch::Kind;
 
     use super::*;
-    use crate::nn::testing::{ACTIVATIONS, Leaves, compare_machines};
+    use crate::nn::testing::{ACTIVATIONS, Leaves, compare_instruction_sets};
     use crate::random::{self, Purpose};
 
     #[test]
@@ -179,9 +179,9 @@ mod tests {
         let rng = &mut random::stream(0, Purpose::Step, 0);
         let (weight, direction) =
             (random::normal(rng, &[2, 2, 3, 5]).set_requires_grad(true), random::normal(rng, &[5]));
-        let upstream = random::normal(rng, &[5, 2, 2, 3]);
+        let grad_output = random::normal(rng, &[5, 2, 2, 3]);
         let gradient = |normalised: Tensor| {
-            let loss = (normalised.permute([3, 0, 1, 2]).contiguous() * &upstream).sum(None);
+            let loss = (normalised.permute([3, 0, 1, 2]).contiguous() * &grad_output).sum(None);
             Tensor::run_backward(&[loss], &[&weight], false, false).remove(0)
         };
         (0..500).for_each(|_| drop(spectral_norm(&weight, &direction)));
@@ -190,8 +190,8 @@ mod tests {
     }
 
     #[test]
-    fn native_spectral_norm_matches_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn native_spectral_norm_matches_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
             let [rows, columns] = [300, 70].map(|most| rng.random_range(1..=most));
             let weight = leaves.normal(rng, &[2, rows, columns], 1.0, exact(kind));
@@ -203,8 +203,8 @@ mod tests {
     }
 
     #[test]
-    fn native_values_gradients_and_statistics_match_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn native_values_gradients_and_statistics_match_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
             let [n, h, w, half] = [5, 12, 12, 40].map(|most| rng.random_range(2..=most));
             let [weight, bias] = [(); 2].map(|()| leaves.normal(rng, &[2 * half], 1.0, Kind::Float));
@@ -224,8 +224,8 @@ mod tests {
     }
 
     #[test]
-    fn native_group_norm_matches_libtorch_on_every_machine() {
-        compare_machines(|case, kind, target| {
+    fn native_group_norm_matches_libtorch_on_every_instruction_set() {
+        compare_instruction_sets(|case, kind, target| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [n, h, w, width] = [5, 12, 12, 70].map(|most| rng.random_range(2..=most));

@@ -130,8 +130,8 @@ mod tests {
     }
 
     #[test]
-    fn native_values_and_gradients_match_the_reference_on_every_machine() {
-        testing::compare_machines(|case, kind, target| {
+    fn native_values_and_gradients_match_the_reference_on_every_instruction_set() {
+        testing::compare_instruction_sets(|case, kind, target| {
             results(case, kind, |sum, finish| match target {
                 Some(target) => sum.run_on(target, finish),
                 None => reference(&sum, &finish),

@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::Activation::{self, Gate, Glu, Identity, Leaky, Relu};
-use crate::backend::simd::{Target, instruction_sets};
+use crate::backend::simd::{InstructionSet, instruction_sets};
 use crate::random::{self, Stream};
 
 pub const ACTIVATIONS: [Activation; 5] = [Identity, Relu, Leaky, Glu, Gate];
@@ -28,10 +28,10 @@ impl Leaves {
 }
 
 /// `results(case, kind, target)` runs on `target`, or runs the reference where that is `None`.
-pub fn compare_machines(results: impl Fn(u64, Kind, Option<Target>) -> Vec<Tensor>) {
+pub fn compare_instruction_sets(results: impl Fn(u64, Kind, Option<InstructionSet>) -> Vec<Tensor>) {
     let mut machines: Vec<_> =
-        instruction_sets().into_iter().map(|arch| (Target::Float(arch), Kind::Float, 1e-5)).collect();
-    machines.extend(Target::best(Kind::BFloat16).map(|target| (target, Kind::BFloat16, 1e-2)));
+        instruction_sets().into_iter().map(|arch| (InstructionSet::Float(arch), Kind::Float, 1e-5)).collect();
+    machines.extend(InstructionSet::best(Kind::BFloat16).map(|target| (target, Kind::BFloat16, 1e-2)));
     for case in 0..72 {
         let expected = results(case, Kind::Double, None);
         for &(target, kind, tolerance) in &machines {

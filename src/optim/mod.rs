@@ -23,12 +23,12 @@ pub struct Settings {
     pub clip: Option<f64>,
     pub schedule: Schedule,
     /// Keeps an average of the weights over roughly this last share of the steps so far.
-    pub average: Option<f64>,
+    pub ema: Option<f64>,
 }
 
 impl Settings {
     pub fn adam(rate: f64, betas: [f64; 2], schedule: Schedule) -> Self {
-        Self { rate, betas, table_rate: 1.0, muon_rate: None, decay: 0.0, clip: None, schedule, average: None }
+        Self { rate, betas, table_rate: 1.0, muon_rate: None, decay: 0.0, clip: None, schedule, ema: None }
     }
 }
 
@@ -48,9 +48,9 @@ pub struct Optimiser {
     segments: Vec<Segment>,
     values: Tensor,
     gradient: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    average: Option<Tensor>,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    ema: Option<Tensor>,
     /// What changes from step to step, on the device so that a graph can read it: the step's number, the rate, and
     /// the share of the new weights in their average.
     numbers: Tensor,
@@ -83,10 +83,10 @@ impl Optimiser {
                 muon,
             });
         }
-        let (mean, square, average) =
-            (values.zeros_like(), values.zeros_like(), settings.average.map(|_| values.copy()));
+        let (exp_avg, exp_avg_sq, ema) =
+            (values.zeros_like(), values.zeros_like(), settings.ema.map(|_| values.copy()));
         let numbers = Tensor::zeros(3, (Kind::Float, values.device()));
-        Self { settings, params, segments, numbers, gradient: values.zeros_like(), values, mean, square, average }
+        Self { settings, params, segments, numbers, gradient: values.zeros_like(), values, exp_avg, exp_avg_sq, ema }
     }
 
     /// The flat gradient of `loss`, in a buffer that the next call reuses. Gradients of other networks' weights are never computed.
@@ -101,8 +101,8 @@ impl Optimiser {
 
     /// Sets the schedule for the next `update`.
     pub fn prepare(&self, progress: Progress) {
-        let Settings { rate, schedule, average, .. } = self.settings;
-        let share = 1.0 / (1.0 + average.unwrap_or(0.0) * progress.step as f64);
+        let Settings { rate, schedule, ema, .. } = self.settings;
+        let share = 1.0 / (1.0 + ema.unwrap_or(0.0) * progress.step as f64);
         let numbers = [(progress.step + 1) as f64, rate * schedule.factor(progress), share].map(|number| number as f32);
         self.numbers.shallow_clone().copy_(&upload(&Tensor::from_slice(&numbers), self.numbers.device()));
     }
@@ -116,18 +116,19 @@ impl Optimiser {
         }
         let [step, rate, share] = [0, 1, 2].map(|index| self.numbers.get(index));
         for segment in &self.segments {
-            let [values, gradient, mean, square] = [&self.values, &gradient, &self.mean, &self.square]
+            let [values, gradient, exp_avg, exp_avg_sq] = [&self.values, &gradient, &self.exp_avg, &self.exp_avg_sq]
                 .map(|flat| flat.narrow(0, segment.start, segment.length));
             let decay = if segment.role == Role::Matrix { decay } else { 0.0 };
             if let Some(([rows, columns], multiple)) = segment.muon.zip(muon_rate) {
-                let [values, gradient, mean] = [values, gradient, mean].map(|flat| flat.view([-1, rows, columns]));
-                muon::update(values, &gradient, mean, &(&rate * multiple), decay, precision);
+                let [values, gradient, exp_avg] =
+                    [values, gradient, exp_avg].map(|flat| flat.view([-1, rows, columns]));
+                muon::update(values, &gradient, exp_avg, &(&rate * multiple), decay, precision);
             } else {
                 let rate = &rate * if segment.role == Role::Table { table_rate } else { 1.0 };
-                shim::adamw(&values, &gradient, [&mean, &square], &step, &rate, betas, decay);
+                shim::adamw(&values, &gradient, [&exp_avg, &exp_avg_sq], &step, &rate, betas, decay);
             }
         }
-        if let Some(averaged) = &mut self.average {
+        if let Some(averaged) = &mut self.ema {
             let _ = averaged.lerp_tensor_(&self.values, &share);
         }
     }
@@ -138,13 +139,14 @@ impl Optimiser {
     }
 
     /// The averaged weights; empty where no average is kept.
-    pub fn averaged(&self) -> Tensors {
-        self.average.as_ref().map(|average| self.by_name(average)).unwrap_or_default()
+    pub fn ema(&self) -> Tensors {
+        self.ema.as_ref().map(|ema| self.by_name(ema)).unwrap_or_default()
     }
 
     /// The live tensors that a resumed run needs besides the weights.
     pub fn state(&self) -> Tensors {
-        let named = [("mean", Some(&self.mean)), ("square", Some(&self.square)), ("average", self.average.as_ref())];
+        // The names are those of stored run folders.
+        let named = [("mean", Some(&self.exp_avg)), ("square", Some(&self.exp_avg_sq)), ("average", self.ema.as_ref())];
         named.into_iter().filter_map(|(name, tensor)| Some((name.to_owned(), tensor?.shallow_clone()))).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::backend::simd::Target;
+use crate::backend::simd::InstructionSet;
 use crate::kernels::newton_schulz::NewtonSchulz;
 use crate::nn::native;
 
@@ -24,7 +24,7 @@ pub fn update(mut values: Tensor, gradient: &Tensor, mut mean: Tensor, rate: &Te
     values -= wide(x).to_kind(Kind::Float) * (rate * (outputs as f64 / inputs as f64).max(1.0).sqrt());
 }
 
-fn orthogonalised(target: Option<Target>, x: &Tensor) -> Tensor {
+fn orthogonalised(target: Option<InstructionSet>, x: &Tensor) -> Tensor {
     if let Some(target) = target {
         return target.run(NewtonSchulz { x, rounds: ROUNDS, quintic: QUINTIC });
     }
@@ -44,10 +44,10 @@ mod tests {
     use crate::random::{self, Purpose};
 
     #[test]
-    fn the_native_iteration_is_as_exact_as_libtorch_on_every_machine() {
-        let floats = instruction_sets().into_iter().map(|arch| (Some(Target::Float(arch)), Kind::Float));
+    fn the_native_iteration_is_as_exact_as_libtorch_on_every_instruction_set() {
+        let floats = instruction_sets().into_iter().map(|arch| (Some(InstructionSet::Float(arch)), Kind::Float));
         for (case, (target, kind)) in
-            floats.chain([(Target::best(Kind::BFloat16), Kind::BFloat16)]).cycle().take(32).enumerate()
+            floats.chain([(InstructionSet::best(Kind::BFloat16), Kind::BFloat16)]).cycle().take(32).enumerate()
         {
             let rng = &mut random::stream(case as u64, Purpose::Step, 0);
             let size = [3, 40, 90].map(|most| rng.random_range(2..=most));

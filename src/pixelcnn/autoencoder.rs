@@ -7,7 +7,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::PixelCnn;
 use super::config::{self, Condition};
-use super::objective::Feed;
+use super::objective::ImageSet;
 use super::recipe::{self, Options};
 use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
@@ -19,7 +19,7 @@ use crate::nn::pyramid::{Downsampler, Upsampler};
 use crate::optim::Optimiser;
 use crate::random::Stream;
 use crate::train::images::{quantised, scaled};
-use crate::train::{Objective, Pace, Run, Step};
+use crate::train::{Objective, Run, Step, TrainingPlan};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -124,8 +124,8 @@ impl Model<Autoencoder> {
 pub struct Reconstruction {
     model: Model<Autoencoder>,
     optimiser: Optimiser,
-    feed: Feed,
-    pace: Pace,
+    dataset: ImageSet,
+    plan: TrainingPlan,
     run: Run,
 }
 
@@ -154,26 +154,26 @@ impl Reconstruction {
         Ok(Self {
             model,
             optimiser,
-            feed: Feed::of_images(images, options.flip, run),
-            pace: options.pace(images.size()[0] as usize, run),
+            dataset: ImageSet::of_images(images, options.flip, run),
+            plan: options.plan(images.size()[0] as usize, run),
             run: *run,
         })
     }
 }
 
 impl Objective for Reconstruction {
-    fn pace(&self) -> Pace {
-        self.pace
+    fn plan(&self) -> TrainingPlan {
+        self.plan
     }
 
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let decoder =
             if let Decoder::PixelCnn(decoder) = &self.model.network.decoder { Some(&**decoder) } else { None };
-        self.feed.draw(batch, decoder, rng)
+        self.dataset.draw(batch, decoder, rng)
     }
 
     fn step(&mut self, step: &mut Step) {
-        let (network, (images, _)) = (&self.model.network, self.feed.take(step.inputs));
+        let (network, (images, _)) = (&self.model.network, self.dataset.take(step.inputs));
         let codes = network.codes(&images, step.precision, Kind::Float);
         let (name, loss, unit) = match &network.decoder {
             Decoder::PixelCnn(decoder) => {
@@ -200,7 +200,7 @@ impl Objective for Reconstruction {
     fn snapshot(&self) -> Result<Checkpoint> {
         let model = self.model.copy_with([])?;
         if let Decoder::PixelCnn(decoder) = &model.network.decoder {
-            self.feed.calibrate(decoder.config.arch, &self.run, |images, _, mode| {
+            self.dataset.calibrate(decoder.config.arch, &self.run, |images, _, mode| {
                 let codes = model.network.codes(images, mode.precision, Kind::Float);
                 decoder.nats(images, &decoder.conditioner.forward(Some(&codes), mode.precision), mode, None)
             });

@@ -18,10 +18,10 @@ use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
 use crate::train::images::Examples;
-use crate::train::{Objective, Pace, Run, Step};
+use crate::train::{Objective, Run, Step, TrainingPlan};
 
 /// Training images with their conditions.
-pub struct Feed {
+pub struct ImageSet {
     images: Examples,
     /// One per image or, with `ownership`, one per caption.
     conditions: Option<Examples>,
@@ -29,7 +29,7 @@ pub struct Feed {
     flip: bool,
 }
 
-impl Feed {
+impl ImageSet {
     pub fn of_images(images: &Tensor, flip: bool, run: &Run) -> Self {
         Self { images: Examples::new(images, run.device), conditions: None, ownership: None, flip }
     }
@@ -81,8 +81,8 @@ pub struct Supervision<'a> {
 pub struct Likelihood {
     model: Model<PixelCnn>,
     optimiser: Optimiser,
-    feed: Feed,
-    pace: Pace,
+    dataset: ImageSet,
+    plan: TrainingPlan,
     run: Run,
 }
 
@@ -101,11 +101,11 @@ impl Likelihood {
             None => Model::new(options.config(images, condition, run), Source::Seed(run.seed), run.device)?
                 .copy_with(encoder.iter().flat_map(|encoder| encoder.tensors_under("condition.text.")))?,
         };
-        let (network, mut feed) = (&model.network, Feed::of_images(images, options.flip, run));
+        let (network, mut dataset) = (&model.network, ImageSet::of_images(images, options.flip, run));
         model.config.check_images(images)?;
         let values = match (conditions, &network.conditioner.text) {
             (Conditions::Captions(captions), Some(encoder)) => {
-                feed.ownership = Some(Ownership::new(counts, count, captions.len())?);
+                dataset.ownership = Some(Ownership::new(counts, count, captions.len())?);
                 Some(encoder.embed(&captions, run.precision, |_| Ok(()))?)
             }
             (conditions, _) => {
@@ -124,25 +124,25 @@ impl Likelihood {
                 standardiser.fit(values, encoder.is_some());
             }
         }
-        feed.conditions = values.map(|values| Examples::new(&values, run.device));
+        dataset.conditions = values.map(|values| Examples::new(&values, run.device));
         let trained = model.params.entries.iter().filter(|param| !param.name.starts_with("condition.text."));
         let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, run));
-        let pace = Options { arch: Some(model.config.arch), ..Options::default() }.pace(count as usize, run);
-        Ok(Self { model, optimiser, feed, pace, run: *run })
+        let plan = Options { arch: Some(model.config.arch), ..Options::default() }.plan(count as usize, run);
+        Ok(Self { model, optimiser, dataset, plan, run: *run })
     }
 }
 
 impl Objective for Likelihood {
-    fn pace(&self) -> Pace {
-        self.pace
+    fn plan(&self) -> TrainingPlan {
+        self.plan
     }
 
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
-        self.feed.draw(batch, Some(&self.model.network), rng)
+        self.dataset.draw(batch, Some(&self.model.network), rng)
     }
 
     fn step(&mut self, step: &mut Step) {
-        let (network, (images, conditions)) = (&self.model.network, self.feed.take(step.inputs));
+        let (network, (images, conditions)) = (&self.model.network, self.dataset.take(step.inputs));
         let conditioning = network.conditioner.forward(conditions.as_ref(), step.precision);
         let loss =
             network.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout")).mean(None);
@@ -156,7 +156,7 @@ impl Objective for Likelihood {
 
     fn snapshot(&self) -> Result<Checkpoint> {
         let model = self.model.copy_with([])?;
-        self.feed.calibrate(model.config.arch, &self.run, |images, conditions, mode| {
+        self.dataset.calibrate(model.config.arch, &self.run, |images, conditions, mode| {
             model.network.nats(images, &model.network.conditioner.forward(conditions, mode.precision), mode, None)
         });
         Ok(model.checkpoint())

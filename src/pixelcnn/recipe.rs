@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use super::PixelCnn;
 use super::config::{Arch, Condition, Config, Head};
 use crate::optim::{Schedule, Settings};
-use crate::train::{Budget, Pace, Run};
+use crate::train::{Budget, Run, TrainingPlan};
 
 const SHORT_MINUTES: f64 = 6.0;
 
@@ -36,12 +36,12 @@ impl Options {
         self.arch.unwrap_or(Arch::Gated)
     }
 
-    pub fn pace(&self, examples: usize, run: &Run) -> Pace {
+    pub fn plan(&self, examples: usize, run: &Run) -> TrainingPlan {
         match self.arch() {
-            Arch::SingleStack => run.pace(examples, 128, Budget::Epochs(25.0)),
+            Arch::SingleStack => run.plan(examples, 128, Budget::Epochs(25.0)),
             _ => {
                 let is_short = matches!(run.budget, Some(Budget::Minutes(..SHORT_MINUTES)));
-                run.pace(
+                run.plan(
                     examples,
                     if run.device.is_cuda() {
                         64
@@ -62,7 +62,7 @@ impl Options {
         let (arch, head, levels) = (self.arch(), self.head.unwrap_or(Head::Softmax), self.levels.unwrap_or(256));
         let is_tutorial = arch == Arch::SingleStack;
         let (channels, layers) =
-            if is_tutorial { (16, 8) } else { size_for(self.pace(count as usize, run), height * width, run) };
+            if is_tutorial { (16, 8) } else { size_for(self.plan(count as usize, run), height * width, run) };
         // Each group of features needs a useful width of its own.
         let groups = if head == Head::Softmax { colours } else { 1 };
         let channels = self.channels.unwrap_or(channels.max(16 * groups));
@@ -95,13 +95,13 @@ impl Options {
 }
 
 /// Channels and layers. A short budget is best spent on a small network.
-fn size_for(pace: Pace, pixels: i64, run: &Run) -> (i64, i64) {
+fn size_for(plan: TrainingPlan, pixels: i64, run: &Run) -> (i64, i64) {
     // A nominal rate turns pixels into minutes. It never depends on the machine, so a call always builds one network.
     const PIXELS_A_MINUTE: f64 = 3e7;
-    let minutes = match pace.budget {
+    let minutes = match plan.budget {
         Budget::Minutes(minutes) => minutes * if run.device.is_cuda() { 100.0 } else { 1.0 },
-        Budget::Steps(steps) => steps as f64 * pace.batch_size as f64 * pixels as f64 / PIXELS_A_MINUTE,
-        Budget::Epochs(epochs) => epochs * pace.examples as f64 * pixels as f64 / PIXELS_A_MINUTE,
+        Budget::Steps(steps) => steps as f64 * plan.batch_size as f64 * pixels as f64 / PIXELS_A_MINUTE,
+        Budget::Epochs(epochs) => epochs * plan.examples as f64 * pixels as f64 / PIXELS_A_MINUTE,
     };
     match minutes {
         ..SHORT_MINUTES => (32, 4),

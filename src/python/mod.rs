@@ -27,7 +27,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // Panics reach Python as exceptions, so they need not print. This hook is the extension's own.
     std::panic::set_hook(Box::new(|_| {}));
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("CPU_HAS_BF16", crate::backend::simd::Target::best(tch::Kind::BFloat16).is_some())?;
+    module.add("CPU_HAS_BF16", crate::backend::simd::InstructionSet::best(tch::Kind::BFloat16).is_some())?;
     module.add_function(wrap_pyfunction!(use_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
     module.add_class::<models::Checkpoint>()?;

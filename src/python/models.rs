@@ -13,7 +13,7 @@ use super::recorder::recorder;
 use crate::features::FeatureNetwork;
 use crate::model::{Model, Network};
 use crate::pixelcnn::conditioning::Conditions;
-use crate::sample::{self, Drawing, Sampler};
+use crate::sample::{self, Sampler, SamplingOptions};
 use crate::stackgan::recipe::Scale;
 use crate::{checkpoint, pixelcnn, stackgan, text};
 
@@ -137,7 +137,7 @@ impl PixelCnn {
             let request = sample::Request {
                 count,
                 seed,
-                drawing: Drawing::new(drawing.0, drawing.1)?,
+                drawing: SamplingOptions::new(drawing.0, drawing.1)?,
                 conditions,
                 known,
                 recorder,

@@ -37,8 +37,8 @@ impl InPython {
 }
 
 impl Recorder for InPython {
-    fn rehearse(&self, work: &mut dyn FnMut()) -> Result<()> {
-        self.within("rehearsing", work).map(drop)
+    fn warm_up(&self, work: &mut dyn FnMut()) -> Result<()> {
+        self.within("warming_up", work).map(drop)
     }
 
     fn record(&self, work: &mut dyn FnMut()) -> Result<Graph> {

@@ -156,8 +156,8 @@ impl Trainer {
     }
 
     /// The examples, batch size and budget, as JSON.
-    fn pace(&self, py: Python) -> PyResult<String> {
-        detached(py, || Ok(serde_json::to_string(&self.trainer.lock().objective.pace())?))
+    fn plan(&self, py: Python) -> PyResult<String> {
+        detached(py, || Ok(serde_json::to_string(&self.trainer.lock().objective.plan())?))
     }
 
     fn record_with(&self, py: Python, graphs: Option<Py<PyAny>>) -> PyResult<()> {
@@ -203,10 +203,10 @@ impl Trainer {
     }
 
     /// The metrics of another trainer's networks on this one's data.
-    fn assess(&self, py: Python, trained: &Trainer) -> PyResult<BTreeMap<&'static str, f64>> {
+    fn validate(&self, py: Python, trained: &Trainer) -> PyResult<BTreeMap<&'static str, f64>> {
         detached(py, || {
-            ensure!(!std::ptr::eq(self, trained), "a trainer cannot assess itself");
-            self.trainer.lock().assess(&trained.trainer.lock())
+            ensure!(!std::ptr::eq(self, trained), "a trainer cannot validate itself");
+            self.trainer.lock().validate(&trained.trainer.lock())
         })
     }
 

@@ -7,10 +7,10 @@ use tch::Tensor;
 
 use super::draw::Dealer;
 use super::plan::{Buffer, Op, Plan, Site};
-use super::{Batch, Drawing, Progress};
+use super::{Batch, Progress, SamplingOptions};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
-use crate::backend::simd::{Float, Kernel, Machine, Target};
+use crate::backend::simd::{Float, InstructionSet, Kernel, SimdBackend};
 use crate::backend::threads;
 use crate::error::Result;
 use crate::kernels::matmul::{Gather, Panels, Sums, multiply};
@@ -63,7 +63,7 @@ struct Packed {
 }
 
 pub struct Native {
-    target: Target,
+    target: InstructionSet,
     /// In the order of `Plan::ops`.
     ops: Vec<Packed>,
     buffers: Vec<Buffer>,
@@ -72,11 +72,11 @@ pub struct Native {
 }
 
 impl Native {
-    pub fn new(plan: &Plan, target: Target) -> Self {
+    pub fn new(plan: &Plan, target: InstructionSet) -> Self {
         struct Pack<'a>(&'a Tensor);
         impl Kernel for Pack<'_> {
             type Output = Panels;
-            fn run<M: Machine>(self, machine: M) -> Panels {
+            fn run<M: SimdBackend>(self, machine: M) -> Panels {
                 Panels::of(Float(machine.simd()), [values(self.0)], self.0.size()[1] as usize)
             }
         }
@@ -97,7 +97,7 @@ impl Native {
         Self { target, ops, buffers, state_size: plan.state_size() | 16, table: values::<f32>(&plan.table).to_vec() }
     }
 
-    pub fn sample(&self, plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
+    pub fn sample(&self, plan: &Plan, batch: Batch, drawing: SamplingOptions, progress: Progress) -> Result<Tensor> {
         self.target.run(Job { native: self, plan, batch, drawing, progress })
     }
 }
@@ -106,7 +106,7 @@ struct Job<'a> {
     native: &'a Native,
     plan: &'a Plan,
     batch: Batch,
-    drawing: Drawing,
+    drawing: SamplingOptions,
     progress: Progress<'a>,
 }
 
@@ -146,7 +146,7 @@ struct Block<'a> {
 impl Kernel for Job<'_> {
     type Output = Result<Tensor>;
 
-    fn run<M: Machine>(self, machine: M) -> Result<Tensor> {
+    fn run<M: SimdBackend>(self, machine: M) -> Result<Tensor> {
         let Self { native, plan, batch: Batch { noise, given: mut images, conditioning }, drawing, progress } = self;
         let (machine, count, pixels) = (Float(machine.simd()), noise.size()[0] as usize, plan.height * plan.width);
         let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(conditioning.bias.as_ref())).collect();
@@ -194,7 +194,7 @@ impl Kernel for Job<'_> {
 }
 
 impl Block<'_> {
-    fn advance<M: Machine<Element = f32>>(&mut self, machine: M, shared: &Shared, step: &Step) {
+    fn advance<M: SimdBackend<Element = f32>>(&mut self, machine: M, shared: &Shared, step: &Step) {
         self.select(shared, &step.row_sites);
         (0..shared.row_ops).for_each(|op| self.run(machine, &shared.native.ops[op], shared.biases[op]));
         self.select(shared, &step.sites);
@@ -212,7 +212,7 @@ impl Block<'_> {
         }
     }
 
-    fn run<M: Machine<Element = f32>>(&mut self, machine: M, op: &Packed, biases: &[f32]) {
+    fn run<M: SimdBackend<Element = f32>>(&mut self, machine: M, op: &Packed, biases: &[f32]) {
         let (state, sums, gather) = (&mut self.state[..], &mut self.sums[..], &mut self.gather);
         let (stride, bias_step) = (op.weights.stride, if biases.len() > op.columns { op.columns } else { 0 });
         for rows in self.rows.chunks(BAND) {
@@ -257,7 +257,7 @@ impl Block<'_> {
     }
 
     /// Draws `drawn` colours of each selected pixel, and writes their input features.
-    fn draw<M: Machine>(&mut self, machine: M, shared: &Shared, drawn: Range<usize>) {
+    fn draw<M: SimdBackend>(&mut self, machine: M, shared: &Shared, drawn: Range<usize>) {
         let ([height, width, colours, levels], native) = (shared.shape, shared.native);
         let features = native.table.len() / (colours * levels);
         machine.vectorize(

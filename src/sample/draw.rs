@@ -1,14 +1,14 @@
-//! Draws one value from a head's outputs, natively. Call these inside `Machine::vectorize`.
+//! Draws one value from a head's outputs, natively. Call these inside `SimdBackend::vectorize`.
 
-use super::Drawing;
-use crate::backend::simd::Machine;
+use super::SamplingOptions;
+use crate::backend::simd::SimdBackend;
 use crate::kernels::activation::{exponentiate, largest, total};
 use crate::kernels::part;
 use crate::pixelcnn::logistic::{LEAST_LOG_SCALE, Mixture};
 
 /// Scratch space for one thread's draws.
 pub struct Dealer {
-    drawing: Drawing,
+    drawing: SamplingOptions,
     /// The unnormalised probability of each level.
     weights: Vec<f32>,
     ranked: Vec<f32>,
@@ -20,7 +20,7 @@ pub struct Dealer {
 }
 
 impl Dealer {
-    pub fn new(drawing: Drawing, levels: usize) -> Self {
+    pub fn new(drawing: SamplingOptions, levels: usize) -> Self {
         let scaled = (0..levels).map(|level| (2 * level) as f32 / (levels - 1) as f32 - 1.0).collect();
         Self {
             drawing,
@@ -33,7 +33,7 @@ impl Dealer {
     }
 
     #[inline(always)]
-    pub fn softmax<M: Machine>(&mut self, machine: M, logits: &[f32], noise: f32) -> usize {
+    pub fn softmax<M: SimdBackend>(&mut self, machine: M, logits: &[f32], noise: f32) -> usize {
         self.weights.copy_from_slice(logits);
         let least = self.least_kept();
         exponentiate(machine, &mut self.weights, self.drawing.sharpness as f32);
@@ -49,7 +49,7 @@ impl Dealer {
 
     /// Draws the colours of one pixel in turn. A value that is not negative is kept.
     #[inline(always)]
-    pub fn mixture<M: Machine>(
+    pub fn mixture<M: SimdBackend>(
         &mut self,
         machine: M,
         mixture: Mixture,
@@ -118,7 +118,7 @@ impl Dealer {
 
     /// Applies top-k and temperature to probabilities.
     #[inline(always)]
-    fn temper<M: Machine>(&mut self, machine: M) {
+    fn temper<M: SimdBackend>(&mut self, machine: M) {
         if let Some(least) = self.least_kept() {
             self.weights.iter_mut().filter(|weight| **weight < least).for_each(|weight| *weight = 0.0);
         }
@@ -130,7 +130,7 @@ impl Dealer {
 
     /// The first level at which the running sum of `weights` reaches `noise` of the total.
     #[inline(always)]
-    fn pick<M: Machine>(&self, machine: M, noise: f32) -> usize {
+    fn pick<M: SimdBackend>(&self, machine: M, noise: f32) -> usize {
         let mut left = noise * total(machine, &self.weights);
         let mut start = 0;
         for vector in self.weights.chunks_exact(M::LANES) {

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::backend::{cuda::Program, replay::Recorder, simd::Target};
+use crate::backend::{cuda::Program, replay::Recorder, simd::InstructionSet};
 use crate::error::{Result, ensure, ensure_returnable};
 use crate::pixelcnn::PixelCnn;
 use crate::pixelcnn::conditioning::{Conditioning, Conditions};
@@ -26,14 +26,14 @@ const MOST_STATE: usize = 1 << 30;
 
 /// How a value is drawn from its distribution.
 #[derive(Clone, Copy)]
-pub struct Drawing {
+pub struct SamplingOptions {
     /// The reciprocal of the temperature.
     sharpness: f64,
     /// Values tied with the k-th likeliest are kept too.
     top_k: Option<i64>,
 }
 
-impl Drawing {
+impl SamplingOptions {
     /// A temperature of 0 takes the likeliest value.
     pub fn new(temperature: f64, top_k: Option<i64>) -> Result<Self> {
         ensure!(temperature.is_finite() && temperature >= 0.0, "temperature must be 0 or more, not {temperature}");
@@ -49,7 +49,7 @@ impl Drawing {
 pub struct Request<'a> {
     pub count: i64,
     pub seed: u64,
-    pub drawing: Drawing,
+    pub drawing: SamplingOptions,
     pub conditions: &'a Conditions,
     /// Images, and a mask of the sub-pixels to keep. Each has one entry for all images, or one each.
     pub known: Option<(&'a Tensor, &'a Tensor)>,
@@ -90,11 +90,11 @@ pub fn noise(seed: u64, images: Range<i64>, shape: [i64; 3]) -> Tensor {
 impl Sampler {
     /// Natively, for a model on the CPU.
     pub fn native(model: &PixelCnn) -> Self {
-        Self::on(model, Target::best(Kind::Float))
+        Self::on(model, InstructionSet::best(Kind::Float))
     }
 
     /// The native back end on `target`, or else the tensor one.
-    pub fn on(model: &PixelCnn, target: Option<Target>) -> Self {
+    pub fn on(model: &PixelCnn, target: Option<InstructionSet>) -> Self {
         let plan = tch::no_grad(|| Plan::lower(model));
         let backend = target.map_or(Backend::Tensor, |target| Backend::Native(cpu::Native::new(&plan, target)));
         Self { plan, backend }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use super::plan::{Op, Plan, Site};
-use super::{Batch, Drawing, Progress};
+use super::{Batch, Progress, SamplingOptions};
 use crate::backend::replay::{Inputs, Recorder, Replay};
 use crate::error::Result;
 use crate::kernels::Tap;
@@ -76,7 +76,7 @@ impl State<'_> {
 }
 
 /// Unnormalised probabilities after temperature and top-k.
-pub fn weights(logits: &Tensor, drawing: Drawing) -> Tensor {
+pub fn weights(logits: &Tensor, drawing: SamplingOptions) -> Tensor {
     let weights = ((logits - logits.amax(-1, true)) * drawing.sharpness).exp();
     match drawing.top_k.filter(|&k| k < logits.size()[logits.dim() - 1]) {
         Some(k) => weights * logits.ge_tensor(&logits.topk(k, -1, true, false).0.amin(-1, true)),
@@ -87,7 +87,7 @@ pub fn weights(logits: &Tensor, drawing: Drawing) -> Tensor {
 pub fn sample(
     plan: &Plan,
     batch: Batch,
-    drawing: Drawing,
+    drawing: SamplingOptions,
     recorder: Option<Box<dyn Recorder>>,
     progress: Progress,
 ) -> Result<Tensor> {

@@ -5,8 +5,8 @@ use rand::Rng;
 use rand::seq::IndexedRandom;
 use tch::{Device, Kind, Tensor};
 
-use super::{Drawing, Request, Sampler, noise, tensor::weights};
-use crate::backend::simd::{Target, instruction_sets};
+use super::{Request, Sampler, SamplingOptions, noise, tensor::weights};
+use crate::backend::simd::{InstructionSet, instruction_sets};
 use crate::model::Model;
 use crate::nn::Mode;
 use crate::nn::params::Source;
@@ -62,7 +62,7 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let (Model { network: model, config, .. }, conditions) = random_model(case, rng);
         let Config { height, width, colours, levels, .. } = config;
         let (temperature, top_k) = *[(1.0, None), (1.0, None), (0.6, None), (1.3, Some(3))].choose(rng).unwrap();
-        let (drawing, shape) = (Drawing::new(temperature, top_k).unwrap(), [IMAGES, height, width, colours]);
+        let (drawing, shape) = (SamplingOptions::new(temperature, top_k).unwrap(), [IMAGES, height, width, colours]);
         let given = random::integers(rng, shape.iter().product(), levels).view(shape);
         let known = random::uniform(rng, &shape).lt(if case % 5 == 0 { 0.4 } else { 0.0 });
         let request = Request {
@@ -76,7 +76,7 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let conditioning = model.conditioner.evaluate(&conditions, 0..IMAGES, Kind::Float).unwrap();
         let noise = noise(case, 0..IMAGES, [height, width, colours]);
 
-        let targets = instruction_sets().into_iter().map(|arch| Some(Target::Float(arch))).chain([None]);
+        let targets = instruction_sets().into_iter().map(|arch| Some(InstructionSet::Float(arch))).chain([None]);
         let samplers = targets.map(|target| Sampler::on(&model, target));
         #[cfg(target_os = "linux")]
         let samplers = samplers.chain([false, true].map(|backwards| {
@@ -121,7 +121,7 @@ fn an_error_from_the_progress_callback_stops_sampling() {
     let request = Request {
         count: IMAGES,
         seed: 0,
-        drawing: Drawing::new(1.0, None).unwrap(),
+        drawing: SamplingOptions::new(1.0, None).unwrap(),
         conditions: &conditions,
         known: None,
         recorder: &|| None,

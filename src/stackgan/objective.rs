@@ -20,7 +20,7 @@ use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
 use crate::train::images::Examples;
-use crate::train::{Objective, Pace, Recipe, Run, Step};
+use crate::train::{Objective, Recipe, Run, Step, TrainingPlan};
 
 /// Real images whose features set the scale of a projected discriminator's inputs.
 const CALIBRATION_IMAGES: i64 = 32;
@@ -191,8 +191,8 @@ fn discriminator(
 }
 
 impl Objective for Adversarial {
-    fn pace(&self) -> Pace {
-        self.training.pace
+    fn plan(&self) -> TrainingPlan {
+        self.training.plan
     }
 
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
@@ -271,8 +271,8 @@ impl Objective for Adversarial {
 
     fn snapshot(&self) -> Result<Checkpoint> {
         let _guard = tch::no_grad_guard();
-        let model = self.model.copy_with(self.generator_optimiser.averaged())?;
-        let batch_size = self.training.pace.batch_size.max(8) as u64;
+        let model = self.model.copy_with(self.generator_optimiser.ema())?;
+        let batch_size = self.training.plan.batch_size.max(8) as u64;
         // Averaged weights need batch-norm statistics of their own.
         for pass in 0..256u64.div_ceil(batch_size) {
             let rng = &mut random::stream(self.run.seed, Purpose::Calibration, pass);

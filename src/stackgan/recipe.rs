@@ -6,7 +6,7 @@ use super::colour::Guidance;
 use super::config::{Arch, Config, Size, Text};
 use crate::nn::Activation::{Glu, Identity, Leaky, Relu};
 use crate::optim::{Schedule, Settings};
-use crate::train::{Budget, Pace, Recipe, Run};
+use crate::train::{Budget, Recipe, Run, TrainingPlan};
 
 /// Fewer images than this count as a small set.
 const SMALL_SET: usize = 4096;
@@ -36,8 +36,8 @@ pub enum Scale {
 
 /// By the images that the run will see, which by default follow the size of the set.
 pub fn scale(examples: usize, run: &Run) -> Scale {
-    let Pace { batch_size, budget, .. } = fast_pace(examples, run);
-    // One core's pace at 128 pixels, whatever the machine, so that a call always gives one network. A GPU's is a guess.
+    let TrainingPlan { batch_size, budget, .. } = fast_plan(examples, run);
+    // One core's plan at 128 pixels, whatever the machine, so that a call always gives one network. A GPU's is a guess.
     let images_a_minute = if run.device.is_cuda() { 100_000.0 } else { 6000.0 };
     let images = match budget {
         Budget::Minutes(minutes) => minutes * images_a_minute,
@@ -101,7 +101,7 @@ impl Options {
 }
 
 pub struct Training {
-    pub pace: Pace,
+    pub plan: TrainingPlan,
     pub generator: Settings,
     pub discriminators: Settings,
     pub flip: bool,
@@ -132,14 +132,14 @@ pub fn training(config: &Config, options: &Options, has_features: bool, examples
 }
 
 fn paper(config: &Config, examples: usize, run: &Run) -> Training {
-    let (batch_size, schedule, average) = match config.arch {
+    let (batch_size, schedule, ema) = match config.arch {
         Arch::V1 => (64, Schedule::Halving { periods: 6 }, None),
         Arch::V2 => (24, Schedule::Constant, Some(0.01)),
     };
     let discriminators = Settings::adam(run.rate.unwrap_or(2e-4), [0.5, 0.999], schedule);
     Training {
-        pace: run.pace(examples, batch_size, Budget::Epochs(600.0)),
-        generator: Settings { average, ..discriminators },
+        plan: run.plan(examples, batch_size, Budget::Epochs(600.0)),
+        generator: Settings { ema, ..discriminators },
         discriminators,
         flip: true,
         divergence_weight: 2.0,
@@ -157,8 +157,8 @@ fn adam(rate: f64) -> Settings {
 fn on_features(config: &Config, examples: usize, run: &Run) -> Training {
     let rate = run.rate.unwrap_or(2.5e-3);
     Training {
-        pace: fast_pace(examples, run),
-        generator: Settings { average: Some(0.05), ..adam(rate) },
+        plan: fast_plan(examples, run),
+        generator: Settings { ema: Some(0.05), ..adam(rate) },
         // A discriminator that learns as fast as the generator makes it circle.
         discriminators: adam(0.35 * rate),
         flip: false,
@@ -171,10 +171,10 @@ fn on_features(config: &Config, examples: usize, run: &Run) -> Training {
 }
 
 /// By default each image is seen about 50 times, within limits that a small set needs and a large one can afford.
-fn fast_pace(examples: usize, run: &Run) -> Pace {
+fn fast_plan(examples: usize, run: &Run) -> TrainingPlan {
     let (batch_size, most_steps) = if run.device.is_cuda() { (32, 100_000) } else { (8, 40_000) };
     let steps = (50 * examples / batch_size).clamp(4000, most_steps);
-    run.pace(examples, batch_size, Budget::Steps(steps as u64))
+    run.plan(examples, batch_size, Budget::Steps(steps as u64))
 }
 
 fn on_pixels(config: &Config, examples: usize, run: &Run) -> Training {
@@ -182,7 +182,7 @@ fn on_pixels(config: &Config, examples: usize, run: &Run) -> Training {
     // Where each stage has a discriminator, their losses add up, so the KL term grows with their number.
     let judged = if config.arch == Arch::V2 && !config.modulated { config.sizes().len() } else { 1 };
     Training {
-        generator: Settings { average: Some(0.05), ..adam(rate) },
+        generator: Settings { ema: Some(0.05), ..adam(rate) },
         discriminators: adam(3.0 * rate),
         divergence_weight: 0.7 * judged as f64,
         matching_weight: 0.2,

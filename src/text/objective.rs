@@ -19,7 +19,7 @@ use crate::nn::{self, pyramid::Downsampler};
 use crate::optim::{Optimiser, Schedule, Settings};
 use crate::random::Stream;
 use crate::train::images::{Examples, crop_and_flip, scaled};
-use crate::train::{Budget, Objective, Pace, Recipe, Run, Step};
+use crate::train::{Budget, Objective, Recipe, Run, Step, TrainingPlan};
 
 /// The least share of its words that a shortened caption keeps, on average.
 const LEAST_KEPT: f64 = 0.3;
@@ -62,7 +62,7 @@ pub struct JointEmbedding {
     recipe: Recipe,
     captions: Vec<Vec<i64>>,
     ownership: Ownership,
-    pace: Pace,
+    plan: TrainingPlan,
 }
 
 impl Options {
@@ -113,7 +113,7 @@ impl JointEmbedding {
         Ok(Self {
             optimiser: Optimiser::new(model.params.entries.iter().chain(image_params), settings),
             captions: model.network.encode(captions)?,
-            pace: run.pace(count as usize, batch_size, Budget::Steps(steps)),
+            plan: run.plan(count as usize, batch_size, Budget::Steps(steps)),
             model,
             image_encoder,
             recipe,
@@ -138,8 +138,8 @@ fn structured_hinge(images: &Tensor, texts: &Tensor) -> Tensor {
 }
 
 impl Objective for JointEmbedding {
-    fn pace(&self) -> Pace {
-        self.pace
+    fn plan(&self) -> TrainingPlan {
+        self.plan
     }
 
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {

@@ -64,7 +64,7 @@ pub enum Recipe {
 
 /// What a recipe settles for the loop.
 #[derive(Clone, Copy, Serialize)]
-pub struct Pace {
+pub struct TrainingPlan {
     pub examples: usize,
     pub batch_size: usize,
     pub budget: Budget,
@@ -72,8 +72,8 @@ pub struct Pace {
 
 impl Run {
     /// The caller's choices, or else the recipe's.
-    pub fn pace(&self, examples: usize, batch_size: usize, budget: Budget) -> Pace {
-        Pace {
+    pub fn plan(&self, examples: usize, batch_size: usize, budget: Budget) -> TrainingPlan {
+        TrainingPlan {
             examples,
             batch_size: self.batch_size.unwrap_or(batch_size * self.shard.count).min(examples).max(self.shard.count),
             budget: self.budget.unwrap_or(budget),
@@ -83,7 +83,7 @@ impl Run {
 
 /// A model, its data and its losses.
 pub trait Objective: Send {
-    fn pace(&self) -> Pace;
+    fn plan(&self) -> TrainingPlan;
     /// The host's part of a step: all that is random about a `[B]` batch of examples' indices, on the CPU.
     fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs;
     /// The device's part: computes each loss from `step.inputs`, and hands it to `step.minimise`. It keeps the rules
@@ -150,7 +150,7 @@ pub struct Trainer {
 
 impl Trainer {
     pub fn new(objective: impl Objective + 'static, run: Run) -> Self {
-        let Pace { examples, batch_size, .. } = objective.pace();
+        let TrainingPlan { examples, batch_size, .. } = objective.plan();
         let (batches, replay) = (Batches::new(examples, batch_size, run.seed), Replay::new(run.device, None));
         Self { objective: Box::new(objective), run, batches, steps: 0, totals: BTreeMap::new(), logged: 0, replay }
     }
@@ -177,7 +177,7 @@ impl Trainer {
 
     /// As `step`, on this process's part of the batch.
     pub fn step_together(&mut self, spent: f64, all_reduce: AllReduce) {
-        let share = self.own_rows().len() as f64 / self.objective.pace().batch_size as f64;
+        let share = self.own_rows().len() as f64 / self.objective.plan().batch_size as f64;
         self.run_step(spent, Action::Update(Some((share, all_reduce))));
         self.steps += 1;
     }
@@ -190,9 +190,9 @@ impl Trainer {
     }
 
     /// The mean metrics of `trained`'s networks on this trainer's data, over the same first batches every time.
-    pub fn assess(&mut self, trained: &Trainer) -> Result<BTreeMap<&'static str, f64>> {
+    pub fn validate(&mut self, trained: &Trainer) -> Result<BTreeMap<&'static str, f64>> {
         const MOST_BATCHES: usize = 32;
-        let (_guard, Pace { examples, batch_size, .. }) = (tch::no_grad_guard(), self.objective.pace());
+        let (_guard, TrainingPlan { examples, batch_size, .. }) = (tch::no_grad_guard(), self.objective.plan());
         self.resume(&trained.state())?;
         for batch in 0..(examples / batch_size).clamp(1, MOST_BATCHES) {
             self.steps = batch as u64;
@@ -202,7 +202,7 @@ impl Trainer {
     }
 
     fn own_rows(&self) -> Range<usize> {
-        let (Shard { rank, count }, size) = (self.run.shard, self.objective.pace().batch_size);
+        let (Shard { rank, count }, size) = (self.run.shard, self.objective.plan().batch_size);
         rank * size / count..(rank + 1) * size / count
     }
 

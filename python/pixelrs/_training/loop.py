@@ -123,7 +123,7 @@ class _Loop(Generic[M]):
         self.run = run
         self.folder = folder
         self.record = _Record()
-        plan = json.loads(task.trainer.pace())
+        plan = json.loads(task.trainer.plan())
         self.batch_size: int = plan["batch_size"]
         self.epochs_a_step: float = self.batch_size / plan["examples"]
         ((self.unit, self.amount),) = plan["budget"].items()

@@ -31,7 +31,7 @@ enum Task {
 #[repr(C)]
 struct Job {
     parts: [*mut c_void; MOST_PARTS],
-    /// Bias, targets, upstream gradient, output, saved values (openings, or each softmax's log total), and the sum's
+    /// Bias, targets, grad_output gradient, output, saved values (openings, or each softmax's log total), and the sum's
     /// gradient.
     tensors: [*mut c_void; 6],
     task: Task,
@@ -66,17 +66,17 @@ impl Layer {
     fn run(&self, task: Task, tensors: [Option<&Tensor>; 4]) {
         let address = |tensor: Option<&Tensor>| tensor.map_or(null_mut(), Tensor::data_ptr);
         let parts = std::array::from_fn(|k| address(self.parts.get(k)));
-        let [upstream, output, saved, gradient] = tensors.map(address);
+        let [grad_output, output, saved, gradient] = tensors.map(address);
         let (groups, pixels) = (self.targets.as_ref().map_or(1, last), (self.size[1] * self.size[2]) as usize);
         let rows = self.size[0] as usize * pixels * groups;
         let (width, wide) =
             (last(&self.bias) / groups / self.activation.halves() as usize, 16 / self.kind.elt_size_in_bytes());
         let is_aligned =
-            parts.iter().chain([&upstream, &output, &saved, &gradient]).all(|at| at.addr().is_multiple_of(16));
+            parts.iter().chain([&grad_output, &output, &saved, &gradient]).all(|at| at.addr().is_multiple_of(16));
         let vector = if is_aligned && width.is_multiple_of(wide) { wide } else { 1 };
         let job = Job {
             parts,
-            tensors: [self.bias.data_ptr(), address(self.targets.as_ref()), upstream, output, saved, gradient],
+            tensors: [self.bias.data_ptr(), address(self.targets.as_ref()), grad_output, output, saved, gradient],
             task,
             activation: ACTIVATIONS.iter().position(|&known| known == self.activation).expect("a known activation")
                 as i32,
@@ -121,15 +121,15 @@ pub fn finish(program: Arc<dyn Program>, mut parts: Vec<Tensor>, bias: &Tensor, 
     if recording {
         layer.parts.retain(|_| is_loss);
         let kept = (activation != Activation::Identity).then(|| output.detach());
-        shim::record(&output, &operands, move |upstream, wanted| {
-            let (upstream, task) =
-                (upstream.contiguous(), if is_loss { Task::ThroughNats } else { Task::ThroughActivation });
+        shim::record(&output, &operands, move |grad_output, wanted| {
+            let (grad_output, task) =
+                (grad_output.contiguous(), if is_loss { Task::ThroughNats } else { Task::ThroughActivation });
             let of_sum = if is_loss || kept.is_some() {
                 let of_sum = Tensor::empty(&layer.size[..], (kind, device));
-                layer.run(task, [Some(&upstream), kept.as_ref(), saved.as_ref(), Some(&of_sum)]);
+                layer.run(task, [Some(&grad_output), kept.as_ref(), saved.as_ref(), Some(&of_sum)]);
                 of_sum
             } else {
-                upstream
+                grad_output
             };
             let by_bias = [layer.bias.size()[0], -1, layer.size[3]];
             let of_bias = wanted[count].then(|| of_sum.view(by_bias).sum_dim_intlist(1, false, Kind::Float));

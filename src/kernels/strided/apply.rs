@@ -5,7 +5,7 @@ use tch::Tensor;
 use super::{Packed, Regions};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
-use crate::backend::simd::{Kernel, Machine};
+use crate::backend::simd::{Kernel, SimdBackend};
 use crate::backend::threads;
 use crate::kernels::activation::Activation;
 use crate::kernels::matmul::{Gather, Sums, multiply, spread};
@@ -33,7 +33,7 @@ pub struct Apply<'a> {
 impl Kernel for Apply<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { packed, x, bias, activation } = self;
         let Packed { span, border, strides: [step, spacing], group, ref phases, columns, .. } = *packed;
         let [count, height, width, channels] = x.size4().map(<[i64; 4]>::from).expect("images").map(|n| n as usize);

@@ -5,14 +5,14 @@ use tch::{Device, Kind, Tensor};
 use super::{Regions, stride_of};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::{self, Scratch};
-use crate::backend::simd::{Kernel, Machine};
+use crate::backend::simd::{Kernel, SimdBackend};
 use crate::backend::threads;
 use crate::kernels::activation::{Activation, add_rows};
 use crate::kernels::matmul::{Gather, Panels, Sums, interleave, multiply};
 use crate::kernels::{largest_divisor, last, part, part_mut, split};
 
 pub struct ThroughActivation<'a> {
-    pub upstream: &'a Tensor,
+    pub grad_output: &'a Tensor,
     /// The layer's output.
     pub saved: &'a Tensor,
     pub activation: Activation,
@@ -24,8 +24,8 @@ impl Kernel for ThroughActivation<'_> {
     /// The gradients of the sum and of the bias.
     type Output = (Tensor, Option<Tensor>);
 
-    fn run<M: Machine>(self, machine: M) -> Self::Output {
-        let Self { upstream: whole, saved, activation, bias_size } = self;
+    fn run<M: SimdBackend>(self, machine: M) -> Self::Output {
+        let Self { grad_output: whole, saved, activation, bias_size } = self;
         let is_identity = activation == Activation::Identity;
         if is_identity && bias_size.is_none() {
             return (whole.shallow_clone(), None);
@@ -38,7 +38,7 @@ impl Kernel for ThroughActivation<'_> {
             pool::tensor(&whole.size(), whole.kind())
         };
         let mut of_bias = Tensor::zeros([count as i64, side, side, columns as i64], (Kind::Float, Device::Cpu));
-        let (upstream, saved) = (values::<M::Element>(whole), values::<M::Element>(saved));
+        let (grad_output, saved) = (values::<M::Element>(whole), values::<M::Element>(saved));
         let regions = Regions::new(&[1, side], [height, width]);
         let images =
             split(values_mut::<M::Element>(&mut of_sum), count).zip(split(values_mut::<f32>(&mut of_bias), count));
@@ -51,7 +51,7 @@ impl Kernel for ThroughActivation<'_> {
                     || {
                         for y in 0..height {
                             let row = |all| part(all, image * height + y, width * columns);
-                            let mut of_row = row(upstream);
+                            let mut of_row = row(grad_output);
                             if !is_identity {
                                 let out = part_mut(of_sum, y, width * columns);
                                 activation.backward(machine, of_row, columns, [row(saved), &[]], out);
@@ -90,7 +90,7 @@ const DEPTH: usize = 128;
 impl Kernel for WeightGradient<'_> {
     type Output = Tensor;
 
-    fn run<M: Machine>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { fine, coarse, kernel } = self;
         let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| coarse.size()[axis] as usize);
         let (channels, step, border) = (last(fine), stride_of(kernel), usize::from(kernel > 1));

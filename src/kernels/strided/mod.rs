@@ -13,7 +13,7 @@ use super::matmul::Panels;
 use super::{last, part};
 use crate::backend::memory::values;
 use crate::backend::pool;
-use crate::backend::simd::{Kernel, Machine, Target};
+use crate::backend::simd::{InstructionSet, Kernel, SimdBackend};
 use crate::backend::{shim, threads};
 use apply::Apply;
 use gradient::{ThroughActivation, WeightGradient};
@@ -59,7 +59,7 @@ impl Regions {
 
 /// Weights packed for one machine and direction.
 pub struct Packed {
-    target: Target,
+    target: InstructionSet,
     /// Input pixels that one output reads along each axis.
     span: usize,
     border: usize,
@@ -75,7 +75,7 @@ pub struct Packed {
 impl Packed {
     /// `weight` has the type that `target` stores. With `may_group`, images are a multiple of four wide, and get one
     /// bias and an activation of one half.
-    pub fn new(target: Target, weight: &Tensor, direction: Direction, may_group: bool) -> Self {
+    pub fn new(target: InstructionSet, weight: &Tensor, direction: Direction, may_group: bool) -> Self {
         target.run(Pack(target, &weight.contiguous(), direction, may_group))
     }
 
@@ -97,7 +97,7 @@ pub fn may_group(x: &Tensor, bias: &Tensor, activation: Activation) -> bool {
 
 /// The differentiable `activation(convolution + bias)`, for an activation of one half.
 pub fn convolve(
-    target: Target,
+    target: InstructionSet,
     x: &Tensor,
     weight: &Tensor,
     direction: Direction,
@@ -111,10 +111,10 @@ pub fn convolve(
     });
     if shim::is_recording(&[x, weight, bias]) {
         let (saved, bias_size) = (output.detach(), bias.size());
-        shim::record(&output, &[x, weight, bias], move |upstream, wanted| {
+        shim::record(&output, &[x, weight, bias], move |grad_output, wanted| {
             let bias_size = wanted[2].then_some(&bias_size[..]);
             let (of_sum, of_bias) = target.run(ThroughActivation {
-                upstream: &upstream.contiguous(),
+                grad_output: &grad_output.contiguous(),
                 saved: &saved,
                 activation,
                 bias_size,
@@ -147,7 +147,7 @@ pub struct Fixed {
 
 impl Fixed {
     /// `weight` has the type that `target` stores.
-    pub fn new(target: Target, weight: &Tensor) -> Self {
+    pub fn new(target: InstructionSet, weight: &Tensor) -> Self {
         let [forward, backward] =
             [Direction::Direct, Direction::Adjoint].map(|way| Packed::new(target, weight, way, false));
         Self { forward, backward: Arc::new(backward) }
@@ -160,8 +160,8 @@ impl Fixed {
             let saved = output.detach();
             let backward = self.backward.clone();
             shim::record(&output, &[x], move |grad_output, _| {
-                let upstream = &grad_output.contiguous();
-                let through = ThroughActivation { upstream, saved: &saved, activation, bias_size: None };
+                let grad_output = &grad_output.contiguous();
+                let through = ThroughActivation { grad_output, saved: &saved, activation, bias_size: None };
                 vec![Some(backward.without_bias(&backward.target.run(through).0))]
             });
         }
@@ -169,12 +169,12 @@ impl Fixed {
     }
 }
 
-struct Pack<'a>(Target, &'a Tensor, Direction, bool);
+struct Pack<'a>(InstructionSet, &'a Tensor, Direction, bool);
 
 impl Kernel for Pack<'_> {
     type Output = Packed;
 
-    fn run<M: Machine>(self, machine: M) -> Packed {
+    fn run<M: SimdBackend>(self, machine: M) -> Packed {
         let Self(target, weight, direction, may_group) = self;
         let [kernel, _, fine, coarse] = [0, 1, 2, 3].map(|axis| weight.size()[axis] as usize);
         if may_group && direction == Direction::Direct && kernel == 3 && GROUP * coarse <= M::LANES {

@@ -7,7 +7,7 @@ use super::weight_gradient::{WeightGradient, band_rows, row_pairs};
 use super::{BAND, Finish, TapSum, Term, bands};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
-use crate::backend::simd::{Kernel, Machine};
+use crate::backend::simd::{Kernel, SimdBackend};
 use crate::backend::threads;
 use crate::kernels::activation::{Activation, add_rows};
 use crate::kernels::matmul::{Panels, Sums};
@@ -19,7 +19,7 @@ pub struct Backward<'a> {
     pub finish: &'a Finish,
     /// The output, if an activation needs it, and what `Forward` saved.
     pub saved: &'a [Tensor; 2],
-    pub upstream: &'a Tensor,
+    pub grad_output: &'a Tensor,
     /// By operand.
     pub wanted: &'a [bool],
 }
@@ -37,13 +37,13 @@ struct Worker {
 impl Kernel for Backward<'_> {
     type Output = Vec<Option<Tensor>>;
 
-    fn run<M: Machine>(self, machine: M) -> Vec<Option<Tensor>> {
-        let Self { sum, addends, finish, saved, upstream, wanted } = self;
+    fn run<M: SimdBackend>(self, machine: M) -> Vec<Option<Tensor>> {
+        let Self { sum, addends, finish, saved, grad_output, wanted } = self;
         let ((count, shape), kind) = (sum.shape(), sum.example().kind());
-        let (pixels, columns, width) = (shape.height * shape.width, shape.channels, last(upstream));
+        let (pixels, columns, width) = (shape.height * shape.width, shape.channels, last(grad_output));
         let (activation, from_features, from_nats) = match finish {
-            Finish::Activate(activation) => (Some(*activation), values::<M::Element>(upstream), &[][..]),
-            Finish::CrossEntropy(_) => (None, &[][..], values::<f32>(upstream)),
+            Finish::Activate(activation) => (Some(*activation), values::<M::Element>(grad_output), &[][..]),
+            Finish::CrossEntropy(_) => (None, &[][..], values::<f32>(grad_output)),
         };
         let (is_identity, saved) =
             (activation == Some(Activation::Identity), saved.each_ref().map(values::<M::Element>));
@@ -92,8 +92,8 @@ impl Kernel for Backward<'_> {
                         let saved = saved.map(|all| part(all, image, all.len() / count));
                         match activation {
                             Some(activation) => {
-                                let upstream = part(from_features, image, pixels * width);
-                                activation.backward(machine, upstream, width, saved, of_sum);
+                                let grad_output = part(from_features, image, pixels * width);
+                                activation.backward(machine, grad_output, width, saved, of_sum);
                             }
                             None => scale_groups(machine, saved[1], part(from_nats, image, pixels * width), of_sum),
                         }
@@ -144,7 +144,7 @@ impl Kernel for Backward<'_> {
             }
             gradients.extend([wanted[2 * k].then_some(of_input), Some(of_weight)]);
         }
-        let of_sum = if is_identity { upstream } else { &of_sum };
+        let of_sum = if is_identity { grad_output } else { &of_sum };
         gradients.extend((0..addends).map(|_| Some(of_sum.shallow_clone())));
         gradients.push(Some(of_bias.sum_to_size(sum.bias.size())));
         gradients
@@ -153,7 +153,7 @@ impl Kernel for Backward<'_> {
 
 /// Multiplies each equal share of `source` by its factor.
 #[inline(always)]
-fn scale_groups<M: Machine>(machine: M, source: &[M::Element], factors: &[f32], out: &mut [M::Element]) {
+fn scale_groups<M: SimdBackend>(machine: M, source: &[M::Element], factors: &[f32], out: &mut [M::Element]) {
     let size = source.len() / factors.len();
     for ((source, out), &factor) in source.chunks_exact(size).zip(out.chunks_exact_mut(size)).zip(factors) {
         for at in machine.starts(size) {
@@ -163,7 +163,7 @@ fn scale_groups<M: Machine>(machine: M, source: &[M::Element], factors: &[f32], 
 }
 
 /// One convolution alone, into `out`.
-fn convolve<M: Machine>(
+fn convolve<M: SimdBackend>(
     machine: M,
     convolution: &Convolution,
     bordered: &[f32],

@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 
 use crate::backend::pool::Scratch;
-use crate::backend::simd::Machine;
+use crate::backend::simd::SimdBackend;
 use crate::kernels::matmul::{Gather, Panels, Sums, multiply, spread};
 use crate::kernels::{Reach, Tap};
 
@@ -28,17 +28,17 @@ pub struct Convolution {
 
 impl Convolution {
     /// `weight` is `[taps, shape.channels, outputs]`.
-    pub fn new<M: Machine>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
+    pub fn new<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
         Self::of_blocks(machine, shape, taps, weight.chunks(weight.len() / taps.len()).collect(), false)
     }
 
     /// Turns the gradient of a convolution's outputs, which have `shape`, into that of its inputs.
-    pub fn adjoint<M: Machine>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
+    pub fn adjoint<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
         let mirrored: Vec<Tap> = taps.iter().rev().map(|tap| Tap { dy: -tap.dy, dx: -tap.dx }).collect();
         Self::of_blocks(machine, shape, &mirrored, weight.rchunks(weight.len() / taps.len()).collect(), true)
     }
 
-    fn of_blocks<M: Machine>(
+    fn of_blocks<M: SimdBackend>(
         machine: M,
         shape: Shape,
         taps: &[Tap],
@@ -63,7 +63,7 @@ impl Convolution {
     }
 
     /// `image` as words inside a border of zeros. `scratch` starts empty and serves this convolution alone.
-    pub fn bordered<'a, M: Machine>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
+    pub fn bordered<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
         let (Shape { height, width, channels }, reach) = (self.shape, self.reach);
         let (pixel, columns) = (self.pixel_words * M::PER_WORD, reach.left + width + reach.right);
         if let Ok(words) = bytemuck::try_cast_slice(image)
@@ -81,7 +81,7 @@ impl Convolution {
     }
 
     /// The outputs at `pixels`.
-    pub fn multiply<M: Machine>(&self, machine: M, bordered: &[f32], pixels: Range<usize>, sums: Sums) {
+    pub fn multiply<M: SimdBackend>(&self, machine: M, bordered: &[f32], pixels: Range<usize>, sums: Sums) {
         multiply(machine, bordered, &self.gather, pixels, &self.weights, sums);
     }
 }

@@ -6,7 +6,7 @@ use super::convolution::{Convolution, Shape};
 use super::{BAND, Finish, TapSum, Term, bands};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
-use crate::backend::simd::{Kernel, Machine};
+use crate::backend::simd::{Kernel, SimdBackend};
 use crate::backend::threads;
 use crate::kernels::activation::cross_entropy;
 use crate::kernels::matmul::Sums;
@@ -22,7 +22,7 @@ impl Kernel for Forward<'_> {
     /// The output, and what else the backward pass needs: the gates' openings, or the gradient of each loss.
     type Output = (Tensor, Tensor);
 
-    fn run<M: Machine>(self, machine: M) -> (Tensor, Tensor) {
+    fn run<M: SimdBackend>(self, machine: M) -> (Tensor, Tensor) {
         let Self { sum, finish, recording } = self;
         let ((count, shape), kind) = (sum.shape(), sum.example().kind());
         let (pixels, columns) = (shape.height * shape.width, shape.channels);
@@ -104,7 +104,7 @@ impl Kernel for Forward<'_> {
 
 /// Adds rows of `columns` values to `sums`.
 #[inline(always)]
-fn add_to_rows<M: Machine>(machine: M, rows: &[M::Element], columns: usize, sums: Sums) {
+fn add_to_rows<M: SimdBackend>(machine: M, rows: &[M::Element], columns: usize, sums: Sums) {
     for (row, sum) in rows.chunks_exact(columns).zip(sums.values.chunks_exact_mut(sums.stride)) {
         for (at, sum) in machine.starts(columns).zip(sum.chunks_exact_mut(M::LANES)) {
             let before = machine.load_f32(sums.start.map_or(sum, |start| &start[at..at + M::LANES]));

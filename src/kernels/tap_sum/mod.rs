@@ -12,7 +12,7 @@ use tch::{Kind, Tensor};
 
 use super::activation::Activation;
 use super::{Tap, last};
-use crate::backend::simd::Target;
+use crate::backend::simd::InstructionSet;
 use crate::backend::{pool, shim};
 use backward::Backward;
 use convolution::Shape;
@@ -69,7 +69,7 @@ impl TapSum {
     }
 
     /// The native, differentiable result.
-    pub fn run_on(self, target: Target, finish: Finish) -> Tensor {
+    pub fn run_on(self, target: InstructionSet, finish: Finish) -> Tensor {
         let sum = Self {
             terms: self.terms.into_iter().map(|term| Term { input: term.input.contiguous(), ..term }).collect(),
             addends: self.addends.iter().map(Tensor::contiguous).collect(),
@@ -90,11 +90,11 @@ impl TapSum {
             // Otherwise the backward pass reads no addend, so it keeps only their number.
             let addends = sum.addends.len();
             let sum = if is_rerun { sum } else { Self { addends: vec![sum.example().shallow_clone()], ..sum } };
-            shim::record(&output, &operands.iter().collect::<Vec<_>>(), move |upstream, wanted| {
+            shim::record(&output, &operands.iter().collect::<Vec<_>>(), move |grad_output, wanted| {
                 let saved =
                     [kept.shallow_clone(), if is_rerun { run(&sum, &finish, true).1 } else { saved.shallow_clone() }];
-                let upstream = &upstream.contiguous();
-                target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, upstream, wanted })
+                let grad_output = &grad_output.contiguous();
+                target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, grad_output, wanted })
             });
         }
         output

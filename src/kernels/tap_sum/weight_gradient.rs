@@ -3,7 +3,7 @@
 
 use super::convolution::Shape;
 use crate::backend::pool::Scratch;
-use crate::backend::simd::Machine;
+use crate::backend::simd::SimdBackend;
 use crate::kernels::matmul::{Gather, Pair, Panels, Sums, interleave, multiply};
 use crate::kernels::{Reach, Tap};
 
@@ -21,18 +21,18 @@ pub struct WeightGradient {
     pub sums: Scratch,
 }
 
-/// Rows of the image in one product: as many as keep a panel of the upstream gradient in the first-level cache.
-pub fn band_rows<M: Machine>(width: usize) -> usize {
+/// Rows of the image in one product: as many as keep a panel of the grad_output gradient in the first-level cache.
+pub fn band_rows<M: SimdBackend>(width: usize) -> usize {
     (112 / width).max(1) * M::PER_WORD
 }
 
 /// The rows of a band, which are `length` long, in the pairs that share words.
-pub fn row_pairs<M: Machine>(band: &[M::Element], length: usize) -> Vec<Pair<'_, M::Element>> {
+pub fn row_pairs<M: SimdBackend>(band: &[M::Element], length: usize) -> Vec<Pair<'_, M::Element>> {
     band.chunks(M::PER_WORD * length).map(|rows| rows.split_at(length)).collect()
 }
 
 impl WeightGradient {
-    pub fn new<M: Machine>(shape: Shape, taps: &[Tap], outputs: usize) -> Self {
+    pub fn new<M: SimdBackend>(shape: Shape, taps: &[Tap], outputs: usize) -> Self {
         let (Shape { height, width, channels }, reach) = (shape, Reach::of(taps));
         let row_words = (reach.left + width + reach.right) * channels;
         let corner = |tap: &Tap| ((reach.top as i64 + tap.dy) as usize, (reach.left as i64 + tap.dx) as usize);
@@ -57,7 +57,7 @@ impl WeightGradient {
         }
     }
 
-    pub fn set_image<M: Machine>(&mut self, machine: M, image: &[M::Element]) {
+    pub fn set_image<M: SimdBackend>(&mut self, machine: M, image: &[M::Element]) {
         let (Shape { width, channels, .. }, reach, length) =
             (self.shape, self.reach, self.shape.width * self.shape.channels);
         let row = |y: usize| y.checked_sub(reach.top).and_then(|y| image.get(y * length..(y + 1) * length));
@@ -74,18 +74,18 @@ impl WeightGradient {
         );
     }
 
-    /// Adds the share of the band of `band_rows` rows that starts at row `top`, given its upstream gradient.
-    pub fn add_band<M: Machine>(&mut self, machine: M, top: usize, upstream: &Panels, ahead: &[M::Element]) {
+    /// Adds the share of the band of `band_rows` rows that starts at row `top`, given its grad_output gradient.
+    pub fn add_band<M: SimdBackend>(&mut self, machine: M, top: usize, grad_output: &Panels, ahead: &[M::Element]) {
         let Shape { height, width, .. } = self.shape;
         let gather = &self.gathers[usize::from(top + band_rows::<M>(width).min(height) > height)];
-        let (rows, words) = (0..self.sums.len() / upstream.stride, &self.words[top * self.row_words..]);
+        let (rows, words) = (0..self.sums.len() / grad_output.stride, &self.words[top * self.row_words..]);
         multiply(
             machine,
             words,
             gather,
             rows,
-            upstream,
-            Sums::added_to(&mut self.sums, upstream.stride).fetching(ahead),
+            grad_output,
+            Sums::added_to(&mut self.sums, grad_output.stride).fetching(ahead),
         );
     }
 }

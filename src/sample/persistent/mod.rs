@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tch::{Device, Kind, Tensor};
 
 use super::plan::{Buffer, Plan};
-use super::{Batch, Drawing, Progress};
+use super::{Batch, Progress, SamplingOptions};
 use crate::backend::cuda::{self, Program};
 use crate::error::{Result, ensure, invalid};
 use crate::kernels::{Tap, fused::ACTIVATIONS};
@@ -118,7 +118,13 @@ impl Persistent {
         Ok(Self { program, tables, state_size })
     }
 
-    pub(super) fn sample(&self, plan: &Plan, batch: Batch, drawing: Drawing, progress: Progress) -> Result<Tensor> {
+    pub(super) fn sample(
+        &self,
+        plan: &Plan,
+        batch: Batch,
+        drawing: SamplingOptions,
+        progress: Progress,
+    ) -> Result<Tensor> {
         let (device, count) = (plan.table.device(), batch.noise.size()[0]);
         let [noise, values, table] =
             [&batch.noise, &batch.given, &plan.table].map(|all| all.to_device(device).contiguous());
