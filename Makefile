@@ -23,7 +23,7 @@ lint: install
 
 bench: install
 	cargo bench
-	.venv/bin/python benches/versus_torch.py
+	.venv/bin/python -m benches.cpu
 
 install: .venv/ready
 	.venv/bin/maturin develop --extras dev

@@ -1,4 +1,4 @@
-"""What the PixelCNN baselines share: the gate, the draw of a pixel, the training step and scoring."""
+"""What the PixelCNN baselines share: the gate, sampling a pixel, the training step and scoring."""
 
 from collections.abc import Callable
 
@@ -8,18 +8,20 @@ from torch.nn import functional
 
 from .step import descent
 
-SIDE, CLASSES, LEVELS = 28, 10, 256
+SIDE = 28
+CLASSES = 10
+LEVELS = 256
 
-Draw = Callable[[Tensor], Tensor]  # logits [N, LEVELS] to pixels [N, 1] in [0, 1]
+Sampler = Callable[[Tensor], Tensor]  # logits [N, LEVELS] to pixels [N, 1] in [0, 1]
 Nats = Callable[[Tensor, Tensor], Tensor]  # int64 images [N, H, W] and labels [N] to each image's nats
 
 
 def gate(x: Tensor) -> Tensor:
-    signal, valve = x.chunk(2, 1)
-    return torch.tanh(signal) * torch.sigmoid(valve)
+    signal, gate_logits = x.chunk(2, 1)
+    return torch.tanh(signal) * torch.sigmoid(gate_logits)
 
 
-def draw_pixels(logits: Tensor) -> Tensor:
+def sample_pixels(logits: Tensor) -> Tensor:
     """By the inverse of the distribution function, which is faster than `torch.multinomial`."""
     cumulative = torch.softmax(logits, 1).cumsum_(1)
     return torch.searchsorted(cumulative, torch.rand(logits.shape[0], 1)).clamp_max_(LEVELS - 1) / (LEVELS - 1)
@@ -35,12 +37,13 @@ class PixelCnn(nn.Module):
 
     head: nn.Linear
 
-    def __init__(self, tuned: bool) -> None:
+    def __init__(self, *, tuned: bool, side: int) -> None:
         super().__init__()
         self.tuned = tuned
+        self.side = side
 
-    def cached_sample(self, labels: Tensor, draw: Draw = draw_pixels) -> Tensor:
-        """Grey images `[N, SIDE, SIDE]` in [0, 1], with every activation computed once. For evaluation mode."""
+    def cached_sample(self, labels: Tensor, sampler: Sampler = sample_pixels) -> Tensor:
+        """Grey images `[N, side, side]` in [0, 1], with every activation computed once. For evaluation mode."""
         raise NotImplementedError
 
     def pointwise(self, layer: nn.Linear, x: Tensor) -> Tensor:
@@ -62,18 +65,20 @@ def random_batch(count: int) -> tuple[Tensor, Tensor]:
     return torch.randint(LEVELS, (count, SIDE, SIDE)), torch.arange(count) % CLASSES
 
 
-def _nats_of(network: PixelCnn, compiled: bool) -> Nats:
+def nats_of(network: PixelCnn, *, compiled: bool) -> Nats:
     return torch.compile(network.nats, dynamic=False) if compiled else network.nats
 
 
-def training_step(network: PixelCnn, batch: int, precision: str, compiled: bool = False) -> Callable[[], None]:
-    (images, labels), nats = random_batch(batch), _nats_of(network, compiled)
+def training_step(network: PixelCnn, batch: int, precision: str, *, compiled: bool = False) -> Callable[[], None]:
+    images, labels = random_batch(batch)
+    nats = nats_of(network, compiled=compiled)
     return descent(network, lambda: nats(images, labels).mean() / SIDE**2, precision, fused=network.tuned)
 
 
-def scoring(network: PixelCnn, count: int, batch: int, compiled: bool = False) -> Callable[[], Tensor]:
+def scoring(network: PixelCnn, count: int, batch: int, *, compiled: bool = False) -> Callable[[], Tensor]:
     """Scores `count` images in fp32, `batch` at a time."""
-    (images, labels), nats = random_batch(count), _nats_of(network.eval(), compiled)
+    images, labels = random_batch(count)
+    nats = nats_of(network.eval(), compiled=compiled)
     batches = list(zip(torch.split(images, batch), torch.split(labels, batch), strict=True))
 
     @torch.inference_mode()

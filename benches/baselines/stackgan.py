@@ -1,5 +1,9 @@
-"""The generator of StackGAN++ (Zhang et al. 2018), layer for layer as its authors released it."""
+"""The generator of StackGAN++ (Zhang et al. 2018), layer for layer as its authors released it.
 
+Its `state_dict()` has the keys of their files.
+"""
+
+from collections import OrderedDict
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -23,7 +27,7 @@ def block(inputs: int, outputs: int, activation: str, kernel: int = 3, stride: i
 
 
 def doubling(inputs: int, outputs: int, activation: str) -> nn.Sequential:
-    return nn.Sequential(nn.Upsample(scale_factor=2), block(inputs, outputs, activation))
+    return nn.Sequential(nn.Upsample(scale_factor=2), *block(inputs, outputs, activation))
 
 
 def with_tiled(condition: Tensor, features: Tensor) -> Tensor:
@@ -39,10 +43,32 @@ def stage_widths(config: dict[str, Any]) -> list[int]:
 class Residual(nn.Module):
     def __init__(self, width: int, activation: str) -> None:
         super().__init__()
-        self.change = nn.Sequential(block(width, width, activation), block(width, width, "identity"))
+        self.block = nn.Sequential(*block(width, width, activation), *block(width, width, "identity"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.add(x, self.change(x))
+        return torch.add(x, self.block(x))
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
+
+
+def _root(inputs: int, widths: list[int], activation: str) -> nn.Sequential:
+    """From the condition and the noise to features at 64 pixels."""
+    activate, halves = ACTIVATIONS[activation]
+    outputs = halves * 16 * widths[0]
+    fc = nn.Sequential(nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), activate())
+    doublings = {f"upsample{number}": doubling(*pair, activation) for number, pair in enumerate(pairwise(widths), 1)}
+    return _named(fc=fc, unflatten=nn.Unflatten(1, (widths[0], 4, 4)), **doublings)
+
+
+def _branch(config: dict[str, Any], inputs: int, outputs: int) -> nn.Sequential:
+    activation = config["activation"]
+    return _named(
+        jointConv=block(config["condition"] + inputs, inputs, activation),
+        residual=nn.Sequential(*(Residual(inputs, activation) for _ in range(config["residuals"]))),
+        upsample=doubling(inputs, outputs, activation),
+    )
 
 
 class Generator(nn.Module):
@@ -51,33 +77,25 @@ class Generator(nn.Module):
     def __init__(self, config: dict[str, Any], embedding: int) -> None:
         super().__init__()
         self.noise: int = config["noise"]
-        condition, widths, activation = config["condition"], config["widths"], config["activation"]
+        condition = config["condition"]
         activate, halves = ACTIVATIONS[config["condition_activation"]]
-        self.augmentation = nn.Sequential(nn.Linear(embedding, halves * 2 * condition), activate())
-        activate, halves = ACTIVATIONS[activation]
-        self.root = nn.Sequential(
-            nn.Linear(condition + self.noise, halves * 16 * widths[0], bias=False),
-            nn.BatchNorm1d(halves * 16 * widths[0]),
-            activate(),
-            nn.Unflatten(1, (widths[0], 4, 4)),
-            *(doubling(inputs, outputs, activation) for inputs, outputs in pairwise(widths)),
-        )
-        self.branches = nn.ModuleList(
-            nn.Sequential(
-                block(condition + inputs, inputs, activation),
-                *(Residual(inputs, activation) for _ in range(config["residuals"])),
-                doubling(inputs, outputs, activation),
-            )
-            for inputs, outputs in pairwise(stage_widths(config))
-        )
-        self.heads = nn.ModuleList(nn.Conv2d(width, 3, 3, padding=1, bias=False) for width in stage_widths(config))
+        self.ca_net = _named(fc=nn.Linear(embedding, halves * 2 * condition), activation=activate())
+        widths = stage_widths(config)
+        root = _root(condition + self.noise, config["widths"], config["activation"])
+        self.stages = [root, *(_branch(config, *pair) for pair in pairwise(widths))]
+        self.heads = [_named(img=nn.Sequential(nn.Conv2d(width, 3, 3, padding=1, bias=False))) for width in widths]
+        for number, (stage, head) in enumerate(zip(self.stages, self.heads, strict=True), 1):
+            self.add_module(f"h_net{number}", stage)
+            self.add_module(f"img_net{number}", head)
 
     def forward(self, embeddings: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
         """Every stage's images, and the mean and log-variance of the condition."""
-        mean, log_variance = self.augmentation(embeddings).chunk(2, 1)
+        mean, log_variance = self.ca_net(embeddings).chunk(2, 1)
         condition = mean + torch.randn_like(mean) * torch.exp(log_variance / 2)
-        features = [self.root(torch.cat([condition, mean.new_empty(len(mean), self.noise).normal_()], 1))]
-        for branch in self.branches:
+        noise = mean.new_empty(len(mean), self.noise).normal_()
+        root, *branches = self.stages
+        features = [root(torch.cat([condition, noise], 1))]
+        for branch in branches:
             features.append(branch(with_tiled(condition, features[-1])))
         return [head(x).tanh() for head, x in zip(self.heads, features, strict=True)], mean, log_variance
 

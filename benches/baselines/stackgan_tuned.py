@@ -62,7 +62,7 @@ class Generator(nn.Module):
         channels_last(self)
 
     def forward(self, embeddings: Tensor) -> tuple[list[Tensor], Tensor]:
-        """Each stage's images, and the KL term. In training, stages past 128 pixels draw windows."""
+        """Each stage's images, and the KL term. In training, stages past 128 pixels generate windows."""
         mean, log_variance = self.augmentation(embeddings).chunk(2, 1)
         condition = mean + torch.randn_like(mean) * torch.exp(log_variance / 2)
         latent = torch.cat([mean.new_empty(len(mean), self.noise).normal_(), condition], 1)
@@ -73,7 +73,8 @@ class Generator(nn.Module):
         for up, head in zip(self.ups[4:], self.heads[1:], strict=True):
             coarse = images[-1]
             if self.training and len(images) > 1:
-                x, coarse = windows(x, WINDOW // 2), windows(coarse, WINDOW // 2)
+                x = windows(x, WINDOW // 2)
+                coarse = windows(coarse, WINDOW // 2)
             x = up(x, latent)
             images.append(refine(coarse, head(x)))
         return images, (mean**2 + log_variance.exp() - 1 - log_variance).mean()
@@ -156,7 +157,10 @@ def training_step(generator: Generator, embeddings: Tensor, precision: str) -> C
     first = min(1, len(generator.heads) - 1)
 
     def features_of(images: list[Tensor]) -> list[Tensor]:
-        return [each for view, shown in enumerate(images) for each in frozen(shown, 2 if view else 4)]
+        features: list[Tensor] = frozen(images[0], 4)
+        for later in images[1:]:
+            features += frozen(later, 2)
+        return features
 
     with torch.no_grad(), autocast(precision):
         photographs = [torch.rand_like(images) for images in generator(embeddings)[0][first:]]
@@ -166,7 +170,7 @@ def training_step(generator: Generator, embeddings: Tensor, precision: str) -> C
         Head(width, HEADS[depth], embeddings.shape[1] if index < 4 else None)
         for index, (width, depth) in enumerate(zip(widths, depths, strict=True))
     )
-    averages = [weight.detach().clone() for weight in generator.parameters()]
+    emas = [weight.detach().clone() for weight in generator.parameters()]
     shared: dict[str, Any] = {}
 
     def discriminator_loss() -> Tensor:
@@ -181,19 +185,22 @@ def training_step(generator: Generator, embeddings: Tensor, precision: str) -> C
         loss: Tensor = shared["divergence"]
         for head, depth, real, fake in zip(heads, depths, shared["real"], shared["fake"], strict=True):
             scores, matching = head(fake, embeddings)
-            loss = loss - scores.mean() + matching + (discrepancy(real, fake) if depth else 0)
+            loss = loss - scores.mean() + matching
+            if depth > 0:
+                loss = loss + discrepancy(real, fake)
         return loss
 
-    updates = descent(heads, discriminator_loss, precision), descent(generator, generator_loss, precision)
+    update_discriminator = descent(heads, discriminator_loss, precision)
+    update_generator = descent(generator, generator_loss, precision)
 
     def step() -> None:
         with autocast(precision):
             images, shared["divergence"] = generator(embeddings)
             shared["fake"] = features_of(images[first:])
             shared["real"] = features_of(photographs)
-        for update in updates:
-            update()
+        update_discriminator()
+        update_generator()
         with torch.no_grad():
-            torch._foreach_lerp_(averages, list(generator.parameters()), 0.001)
+            torch._foreach_lerp_(emas, list(generator.parameters()), 0.001)
 
     return step

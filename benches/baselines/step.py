@@ -18,7 +18,9 @@ def autocast(precision: str, device: str = "cpu") -> torch.autocast:
     return torch.autocast(device, torch.bfloat16, enabled=precision == "bf16")
 
 
-def descent(network: nn.Module, loss: Callable[[], Tensor], precision: str, fused: bool = True) -> Callable[[], None]:
+def descent(
+    network: nn.Module, loss: Callable[[], Tensor], precision: str, *, fused: bool = True
+) -> Callable[[], None]:
     """One Adam step on `loss`. No other network's weights get a gradient."""
     weights = list(network.parameters())
     optimiser = torch.optim.Adam(weights, fused=fused, capturable=weights[0].is_cuda and fused)

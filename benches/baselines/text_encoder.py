@@ -27,7 +27,9 @@ class TextEncoder(nn.Module):
         self.convs = nn.Sequential()
         for depth, (kernel, pool) in enumerate(STAGES["word" if self.by_word else "char"]):
             conv = nn.Conv1d(widths[depth], widths[depth + 1], kernel, padding=kernel // 2)
-            self.convs.extend([conv, nn.ReLU(inplace=True), *([nn.MaxPool1d(pool)] if pool > 1 else [])])
+            self.convs.extend([conv, nn.ReLU(inplace=True)])
+            if pool > 1:
+                self.convs.append(nn.MaxPool1d(pool))
         layers = config["recurrent_layers"]
         self.recurrent = nn.GRU(widths[3], widths[3], layers, batch_first=True) if layers else None
         self.projection = nn.Linear(widths[3], config["size"])
@@ -46,7 +48,9 @@ class TextEncoder(nn.Module):
             return functional.normalize(words.sum(1) + (first[:, :-1] * second[:, 1:]).sum(1))
         steps = self.convs(self.table(tokens).mT).mT
         steps = functional.layer_norm(steps, steps.shape[2:])
-        return functional.normalize(self.projection((self.recurrent(steps)[0] if self.recurrent else steps).mean(1)))
+        if self.recurrent:
+            steps, _ = self.recurrent(steps)
+        return functional.normalize(self.projection(steps.mean(1)))
 
     @torch.inference_mode()
     def encode(self, captions: list[str]) -> Tensor:

@@ -5,11 +5,13 @@ from functools import partial
 import torch
 
 import pixelrs
-from baselines.gated import Gated
-from baselines.pixelcnn import SIDE, PixelCnn
-from contestants import GATED, SINGLE_STACK, Network, labels_for, multiply_adds
-from tables import Table, comparison, figure, floor_share, images
-from timing import Settings, Work
+
+from ..baselines.gated import Gated
+from ..baselines.pixelcnn import SIDE, PixelCnn
+from ..harness.contestants import GATED, SINGLE_STACK, Network, multiply_adds
+from ..harness.inputs import labels_for
+from ..harness.tables import Table, comparison, figure, floor_share, images
+from ..harness.timing import Settings, Work
 
 _NAIVE = "The naive loop is one timed forward pass, times the passes that it makes."
 
@@ -19,12 +21,16 @@ def _sample(model: pixelrs.PixelCNN, count: int) -> Work:
 
 
 def _forward_pass(network: PixelCnn, *shape: int) -> Work:
-    inputs, labels = torch.rand(shape), torch.from_numpy(labels_for(shape[0]))
+    inputs = torch.rand(shape)
+    labels = torch.from_numpy(labels_for(shape[0]))
     return torch.inference_mode()(partial(network.eval(), inputs, labels))
 
 
 def grey(network: Network, many: int, settings: Settings) -> Table:
-    model, usual, tuned, rows = network.model(), network.baseline(False), network.baseline(True).eval(), []
+    model = network.model()
+    usual = network.baseline(tuned=False)
+    tuned = network.baseline(tuned=True).eval()
+    rows = []
     for count in (1, settings.scaled(many)):
         cached = partial(tuned.cached_sample, torch.from_numpy(labels_for(count)))
         naive = _forward_pass(usual, count, 1, SIDE, SIDE)
@@ -32,19 +38,27 @@ def grey(network: Network, many: int, settings: Settings) -> Table:
         took["Usual (naive)"] *= SIDE * SIDE
         floor = floor_share(count * multiply_adds(model), "fp32", took["pixelrs"])
         rows.append(comparison(images(count), took) | floor)
-    return Table(
-        f"Sampling {network}", f"Grey {SIDE}x{SIDE}, all in fp32. Both sides have the same network. {_NAIVE}", rows
-    )
+    method = f"Grey {SIDE}x{SIDE}, all in fp32. Both sides have the same network. {_NAIVE}"
+    return Table(f"Sampling {network}", method, rows)
 
 
 def colour(settings: Settings) -> Table:
-    side, colours, count, rows = 32, 3, settings.scaled(16), []
+    side = 32
+    colours = 3
+    count = settings.scaled(16)
+    rows = []
     for head in ("softmax", "logistic"):
         model = GATED.model((side, side, colours), head)
-        config, inputs = model.config, colours * (1 + model.config["embedding"])
-        # A logistic component has a weight, and three each of means, scales and coefficients.
-        outputs, passes = (colours * config["levels"], colours) if head == "softmax" else (10 * config["mixtures"], 1)
-        usual = Gated(False, config["channels"], config["layers"], inputs, config["head_channels"], outputs)
+        config = model.config
+        inputs = colours * (1 + config["embedding"])
+        if head == "softmax":
+            outputs = colours * config["levels"]
+            passes = colours
+        else:
+            outputs = 10 * config["mixtures"]  # a weight, and three each of means, scales and coefficients
+            passes = 1
+        hidden = config["head_channels"]
+        usual = Gated(GATED.channels, GATED.layers, tuned=False, inputs=inputs, hidden=hidden, outputs=outputs)
         naive = _forward_pass(usual, count, inputs, side, side)
         took = settings.race({"pixelrs": _sample(model, count), "Usual (naive)": naive}, rounds=3)
         took["Usual (naive)"] *= side * side * passes
@@ -58,7 +72,9 @@ def colour(settings: Settings) -> Table:
 
 
 def growth(settings: Settings) -> Table:
-    count, sides, rows = settings.scaled(4), (32, 64, 128), []
+    count = settings.scaled(4)
+    sides = (32, 64, 128)
+    rows = []
     for network in (SINGLE_STACK, GATED):
         took = settings.race({side: _sample(network.model((side, side, 1)), count) for side in sides}, rounds=3)
         each = {f"{side} px": figure(1e6 * took[side] / (count * side * side)) for side in sides}

@@ -2,27 +2,29 @@
 
 from functools import partial
 
-import memory
-from baselines.pixelcnn import training_step
-from contestants import GATED, SINGLE_STACK, Network, multiply_adds
-from tables import Table, comparison, floor_share, megabytes
-from timing import PRECISIONS, Settings, Work
+from ..baselines.pixelcnn import training_step
+from ..harness import memory
+from ..harness.contestants import BATCHES, Network, multiply_adds
+from ..harness.tables import Table, comparison, floor_share, megabytes
+from ..harness.timing import PRECISIONS, Settings, Work
 
-BATCHES = {SINGLE_STACK: 128, GATED: 32}
 _PASSES = 3  # forward, then the gradients of the inputs and of the weights
 
 
 def _step(network: Network, batch: int, contestant: str, precision: str) -> Work:
     if contestant == "pixelrs":
         return partial(network.trainer(batch, precision).step, 0.0)
-    return training_step(network.baseline(tuned=contestant != "Usual"), batch, precision, contestant == "Compiled")
+    baseline = network.baseline(tuned=contestant != "Usual")
+    return training_step(baseline, batch, precision, compiled=contestant == "Compiled")
 
 
 def speed(network: Network, settings: Settings) -> Table:
-    batch, rivals = settings.scaled(BATCHES[network]), ["Tuned", "Compiled"] if settings.compiled else ["Tuned"]
+    batch = settings.scaled(BATCHES[network])
+    rivals = settings.tuned_rivals
     entries = [("Usual", "fp32"), *((name, precision) for name in ("pixelrs", *rivals) for precision in PRECISIONS)]
     took = settings.race({entry: _step(network, batch, *entry) for entry in entries})
-    arithmetic, rows = _PASSES * batch * multiply_adds(network.model()), []
+    arithmetic = _PASSES * batch * multiply_adds(network.model())
+    rows = []
     for precision in PRECISIONS:
         best = {name: min(took[name, precision], took[name, "fp32"]) for name in rivals}
         seconds = {"pixelrs": took["pixelrs", precision], "Usual": took["Usual", "fp32"], **best}

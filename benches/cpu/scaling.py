@@ -6,19 +6,13 @@ from functools import partial
 
 import torch
 
-import memory
 import pixelrs
-from contestants import (
-    gan_trainer,
-    labels_for,
-    pixelcnn_trainer,
-    random_captions,
-    random_embeddings,
-    random_images,
-    text_trainer,
-)
-from tables import Table, figure, megabytes
-from timing import PRECISIONS, Settings, Work
+
+from ..harness import memory
+from ..harness.contestants import gan_trainer, pixelcnn_trainer, text_trainer
+from ..harness.inputs import labels_for, random_captions, random_embeddings, random_images
+from ..harness.tables import Table, figure, megabytes
+from ..harness.timing import PRECISIONS, Settings, Work
 
 _SMALL = {"channels": 24, "layers": 3}
 
@@ -40,11 +34,11 @@ def _log_prob(count: int) -> Work:
 
 
 def _gan_step(count: int) -> Work:
-    return partial(gan_trainer("v1", "fast", 64, count, 128).step, 0.0)
+    return partial(gan_trainer("v1", "fast", size=64, batch=count, embedding=128).step, 0.0)
 
 
 def _gan_sample(count: int) -> Work:
-    model = pixelrs.StackGAN(gan_trainer("v1", "fast", 64, 2, 128).snapshot(), None)
+    model = pixelrs.StackGAN(gan_trainer("v1", "fast", size=64, batch=2, embedding=128).snapshot(), None)
     return partial(model.sample, random_embeddings(count, 128), progress=False)
 
 
@@ -66,7 +60,8 @@ CALLS: dict[str, tuple[Callable[[int], Work], int]] = {
 
 
 def _peak_bytes(name: str, count: int) -> int:
-    work = CALLS[name][0](count)
+    build, _ = CALLS[name]
+    work = build(count)
     before = memory.reset_peak()
     work()
     return memory.peak() - before
@@ -85,12 +80,15 @@ def size(settings: Settings) -> Table:
 
 
 def threads(settings: Settings) -> Table:
-    most, rows = torch.get_num_threads(), []
+    most = torch.get_num_threads()
+    rows = []
     for name, (build, usual) in CALLS.items():
-        work, row = build(settings.scaled(usual)), {"Call": name}
+        work = build(settings.scaled(usual))
+        row = {"Call": name}
         for count in sorted({1, most}):
             torch.set_num_threads(count)
-            processor, wall = time.process_time(), time.perf_counter()
+            processor = time.process_time()
+            wall = time.perf_counter()
             took = settings.race({name: work}, rounds=3)[name]
             busy = (time.process_time() - processor) / (time.perf_counter() - wall)
             row[f"`set_num_threads({count})`"] = f"{figure(took)} ({busy:.1f} busy)"

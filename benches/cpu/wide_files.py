@@ -1,7 +1,6 @@
 """Whole calls and commands, with their files: reading, training runs, saving, loading and start-up."""
 
 import contextlib
-import importlib
 import os
 import pickle
 import subprocess
@@ -18,13 +17,16 @@ import torch
 from PIL import Image
 
 import pixelrs
-from baselines.stackgan import Generator
-from contestants import random_images
-from tables import Table, comparison, images
-from timing import Settings, Work, seconds
+from pixelrs._model import BUNDLED
 
-_TESTS = Path(__file__).resolve().parents[1] / "tests"
-_SIDE, _READ_SIDE, _STEPS = 96, 32, 20
+from ..baselines.stackgan import Generator
+from ..harness.inputs import random_images
+from ..harness.tables import Table, comparison, images
+from ..harness.timing import Settings, Work, seconds
+
+_SIDE = 96
+_READ_SIDE = 32
+_STEPS = 20
 
 
 @contextlib.contextmanager
@@ -59,7 +61,8 @@ def reading(settings: Settings) -> Table:
         for count in (10, settings.scaled(10_000)):
             paths = write_pictures(folder / f"set{count}", count)
             read = partial(pixelrs.read_data, f"set{count}", size=_READ_SIDE, progress=False)
-            first, rival = seconds(read), seconds(partial(_read_by_hand, paths))
+            first = seconds(read)
+            rival = seconds(partial(_read_by_hand, paths))
             rows.append(comparison(f"`read_data`, {images(count)}", {"pixelrs": first, "Pillow": rival}))
             rows.append(comparison("the same again", {"pixelrs": seconds(read), "Pillow": rival}))
     method = f"JPEGs of {_SIDE} px, read at {_READ_SIDE} px, once each. Pillow alone runs on as many threads."
@@ -67,12 +70,18 @@ def reading(settings: Settings) -> Table:
 
 
 def _official_state(settings: Settings) -> object:
-    """From the tests' reference generator, which has the keys of the released StackGAN++ files."""
-    with mock.patch.object(sys, "path", [*sys.path, str(_TESTS)]):
-        reference = importlib.import_module("reference.stackgan")
     width = 8 if settings.quick else 64
-    sizes = {"widths": [width << depth for depth in range(4, -1, -1)], "later_width": width // 2}
-    return reference.random_generator(reference.tiny_config("v2", 256, **sizes)).state_dict()
+    config = {
+        "size": 256,
+        "noise": 6,
+        "condition": 5,
+        "widths": [width << depth for depth in range(4, -1, -1)],
+        "later_width": width // 2,
+        "residuals": 2,
+        "activation": "glu",
+        "condition_activation": "glu",
+    }
+    return Generator(config, embedding=7).state_dict()
 
 
 def _save_durably(state: object, name: str) -> None:
@@ -83,30 +92,29 @@ def _save_durably(state: object, name: str) -> None:
 
 
 def storing(settings: Settings) -> Table:
-    model = pixelrs.load(pixelrs.loading.BUNDLED, device="cpu")
+    model = pixelrs.load(BUNDLED, device="cpu")
     build = partial(Generator, model.config, model.config["text"]["encoder"]["size"])
-    rival, drawn = build(), model.sample("a red flower", n=64, seed=0)
-    contents = model.config, model.history, {name: torch.from_numpy(each) for name, each in model._arrays().items()}
+    samples = model.sample("a red flower", n=64, seed=0)
+    contents = {"config": model.config, "history": model.history, "tensors": model._checkpoint.tensors()}
     extractor = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten())
     with _scratch():
-        torch.save(rival.state_dict(), "rival")
+        torch.save(build().state_dict(), "rival")
         torch.save(_official_state(settings), "official")
-        pairs: dict[str, tuple[Work, Work | None]] = {
-            "`save`": (partial(model.save, "model"), partial(_save_durably, contents, "whole")),
-            "`load`": (partial(pixelrs.load, "model"), lambda: build().load_state_dict(torch.load("rival"))),
-            "`load_official`": (partial(pixelrs.load_official, "official"), None),
-            "`evaluate`, 64 images, pooled pixels as features": (
-                partial(model.evaluate, "shapes", extractor=extractor, n=64, progress=False),
-                None,
-            ),
-            "pickling": (partial(pickle.dumps, model), partial(pickle.dumps, contents)),
-            "`Images.save`, 64 images": (partial(drawn.save, "grid.png"), None),
-            "`Images.to_pil`, 64 images": (drawn.to_pil, None),
+        calls: dict[str, dict[str, Work]] = {
+            "`save`": {"pixelrs": partial(model.save, "model"), "PyTorch": partial(_save_durably, contents, "whole")},
+            "`load`": {
+                "pixelrs": partial(pixelrs.load, "model"),
+                "PyTorch": lambda: build().load_state_dict(torch.load("rival")),
+            },
+            "`load_official`": {"pixelrs": partial(pixelrs.load_official, "official")},
+            "`evaluate`, 64 images, pooled pixels as features": {
+                "pixelrs": partial(model.evaluate, "shapes", extractor=extractor, n=64, progress=False)
+            },
+            "pickling": {"pixelrs": partial(pickle.dumps, model), "PyTorch": partial(pickle.dumps, contents)},
+            "`Images.save`, 64 images": {"pixelrs": partial(samples.save, "grid.png")},
+            "`Images.to_pil`, 64 images": {"pixelrs": samples.to_pil},
         }
-        rows = [
-            comparison(name, settings.race({"pixelrs": ours} | ({"PyTorch": theirs} if theirs else {}), rounds=3))
-            for name, (ours, theirs) in pairs.items()
-        ]
+        rows = [comparison(name, settings.race(contestants, rounds=3)) for name, contestants in calls.items()]
     method = "The bundled model. PyTorch saves the same contents, and loads the generator alone."
     return Table("Saving and loading", method, rows)
 

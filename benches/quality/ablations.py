@@ -19,7 +19,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benches.quality.ablations", description=__doc__)
     parser.add_argument("data", help="captioned images with a train and a test split")
     parser.add_argument("--minutes", type=float, default=2.0, help="the budget of each variant")
     parser.add_argument("--samples", type=int, default=400, help="test images to score on")

@@ -8,28 +8,33 @@ from typing import Any
 import torch
 
 import pixelrs
-from baselines import stackgan_tuned
-from baselines.stackgan import ACTIVATIONS, Generator, stage_widths
-from baselines.stackgan_step import training_step
-from baselines.text_encoder import TextEncoder
-from contestants import CAPTION, gan_trainer, random_embeddings
 from pixelrs import _native
-from tables import Table, comparison, floor_share, images
-from timing import PRECISIONS, Settings, Work
 
-_PAPER_EMBEDDING, _BATCH = 1024, 8
+from ..baselines import stackgan_tuned
+from ..baselines.stackgan import ACTIVATIONS, Generator, stage_widths
+from ..baselines.stackgan_step import training_step
+from ..baselines.text_encoder import TextEncoder
+from ..harness.contestants import gan_trainer
+from ..harness.inputs import CAPTION, random_embeddings
+from ..harness.tables import Table, comparison, floor_share, images
+from ..harness.timing import PRECISIONS, Settings, Work
+
+_PAPER_EMBEDDING = 1024
+_BATCH = 8
 
 
 @functools.cache
 def _paper_sized(settings: Settings) -> tuple[_native.Trainer, pixelrs.StackGAN]:
     """Built once, since that takes many seconds. A quick run has the first stage alone."""
-    trainer = gan_trainer("v2", "paper", 64 if settings.quick else 256, settings.scaled(_BATCH), _PAPER_EMBEDDING)
+    size = 64 if settings.quick else 256
+    trainer = gan_trainer("v2", "paper", size=size, batch=settings.scaled(_BATCH), embedding=_PAPER_EMBEDDING)
     return trainer, pixelrs.StackGAN(trainer.snapshot(), None)
 
 
 def _multiply_adds(config: dict[str, Any]) -> int:
     """The least that one image's convolutions need: a doubling has four taps a pixel, and tiled text is a bias."""
-    halves, widths = ACTIVATIONS[config["activation"]][1], stage_widths(config)
+    _, halves = ACTIVATIONS[config["activation"]]
+    widths = stage_widths(config)
     doubled = enumerate(pairwise(config["widths"] + widths[1:]))
     doublings = sum((8 << depth) ** 2 * 4 * inputs * halves * outputs for depth, (inputs, outputs) in doubled)
     squares = halves + config["residuals"] * (halves + 1)  # a branch's 3x3 kernels, in units of its width squared
@@ -38,8 +43,9 @@ def _multiply_adds(config: dict[str, Any]) -> int:
 
 
 def sampling(settings: Settings) -> Table:
-    model, rows = _paper_sized(settings)[1], []
+    _, model = _paper_sized(settings)
     usual = Generator(model.config, _PAPER_EMBEDDING).eval()
+    rows = []
     for count in (1, settings.scaled(16)):
         given = random_embeddings(count, _PAPER_EMBEDDING)
         ours = {name: partial(model.sample, given, seed=0, precision=name, progress=False) for name in PRECISIONS}
@@ -52,11 +58,11 @@ def sampling(settings: Settings) -> Table:
 
 
 def step(settings: Settings) -> Table:
-    (trainer, model), batch = _paper_sized(settings), settings.scaled(_BATCH)
+    trainer, model = _paper_sized(settings)
+    batch = settings.scaled(_BATCH)
     generator = Generator(model.config, _PAPER_EMBEDDING)
-    usual = training_step(
-        generator, torch.from_numpy(random_embeddings(batch, _PAPER_EMBEDDING)), model.config["condition"]
-    )
+    embeddings = torch.from_numpy(random_embeddings(batch, _PAPER_EMBEDDING))
+    usual = training_step(generator, embeddings, model.config["condition"])
     took = settings.race({"pixelrs": partial(trainer.step, 0.0), "Usual": usual}, rounds=2)
     method = (
         f"Published widths at {model.config['size']} px. Usual PyTorch is the released step in fp32, in which other "
@@ -76,7 +82,6 @@ def caption(settings: Settings) -> Table:
         return lambda: sample(encoder.encode([CAPTION]))
 
     ours = partial(pixelrs.sample_stackgan, CAPTION, device="cpu")
-    took = settings.race({"pixelrs": ours, **{precision: tuned(precision) for precision in PRECISIONS}}, rounds=10)
-    seconds = {"pixelrs": took["pixelrs"], "Tuned": min(took[precision] for precision in PRECISIONS)}
+    seconds = settings.race_variants({"pixelrs": [ours], "Tuned": [tuned(each) for each in PRECISIONS]}, rounds=10)
     method = "A warm `sample_stackgan` of the bundled model, text encoder included. PyTorch takes its faster precision."
     return Table("From a caption to an image", method, [comparison(f"1 image of {model.config['size']} px", seconds)])

@@ -6,18 +6,13 @@ from functools import partial
 
 import torch
 
-import gan
-import memory
 import pixelrs
-import sampling
-import scaling
-import scoring
-import training
-import wide_files
-import wide_models
-from contestants import GATED, SINGLE_STACK
-from tables import Table
-from timing import PRECISIONS, Settings, peak_rate
+
+from ..harness import memory
+from ..harness.contestants import GATED, SINGLE_STACK
+from ..harness.tables import Table
+from ..harness.timing import PRECISIONS, Settings, peak_rate
+from . import gan, module, sampling, scaling, scoring, training, wide_files, wide_models
 
 BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "sampling.single-stack": partial(sampling.grey, SINGLE_STACK, 120),
@@ -27,6 +22,8 @@ BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "training.single-stack": partial(training.speed, SINGLE_STACK),
     "training.gated": partial(training.speed, GATED),
     "training.memory": training.peak_memory,
+    "module.step": module.step,
+    "module.loop": module.loop,
     "scoring.speed": scoring.speed,
     "scoring.memory": scoring.peak_memory,
     "gan.sampling": gan.sampling,
@@ -51,18 +48,20 @@ def group_of(name: str) -> str:
 def heading(settings: Settings) -> str:
     rates = " and ".join(f"{2 * peak_rate(precision) / 1e9:.0f} GFLOP/s in {precision}" for precision in PRECISIONS)
     processor = f"{torch.cpu.get_capabilities()['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
-    return (
+    text = (
         f"# pixelrs {pixelrs.__version__} against torch {torch.__version__}\n\n"
         f"Processor: {processor}. Threads: {torch.get_num_threads()}.\n\n"
         "Times are median seconds after a warm-up, and in brackets is how many times faster pixelrs is. The floor is "
         f"the time that the arithmetic of pixelrs's network would take at the best rate of this run: {rates}."
-        + ("\n\nThis is a quick run on small inputs, so its figures say little." if settings.quick else "")
     )
+    if settings.quick:
+        text += "\n\nThis is a quick run on small inputs, so its figures say little."
+    return text
 
 
 def main() -> None:
     names = [*dict.fromkeys(map(group_of, BENCHMARKS)), *BENCHMARKS]
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benches.cpu", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
     parser.add_argument("--compile", action="store_true", help="add torch.compile to PixelCNN training and scoring")
     parser.add_argument("--quick", action="store_true", help="small inputs and one round, to see that it all runs")
@@ -74,9 +73,12 @@ def main() -> None:
     torch.compiler.config.recompile_limit = 64
     print(heading(settings), flush=True)
     for name, benchmark in BENCHMARKS.items():
-        if name in arguments.only or group_of(name) in arguments.only:
-            can_run = memory.IS_MEASURABLE or not name.endswith(".memory")
-            print("", benchmark(settings) if can_run else f"{name} is left out: it needs Linux.", sep="\n", flush=True)
+        if name not in arguments.only and group_of(name) not in arguments.only:
+            continue
+        if name.endswith(".memory") and not memory.IS_MEASURABLE:
+            print(f"\n{name} is left out: it needs Linux.", flush=True)
+        else:
+            print(f"\n{benchmark(settings)}", flush=True)
 
 
 if __name__ == "__main__":

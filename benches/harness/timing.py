@@ -3,7 +3,7 @@
 import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -24,6 +24,10 @@ class Settings:
     compiled: bool = False
     quick: bool = False
 
+    @property
+    def tuned_rivals(self) -> list[str]:
+        return ["Tuned", "Compiled"] if self.compiled else ["Tuned"]
+
     def scaled(self, count: int) -> int:
         """A number of images, which a quick run cuts to a sixteenth."""
         return max(count // 16, min(count, 2)) if self.quick else count
@@ -37,6 +41,12 @@ class Settings:
             for name, work in contestants.items():
                 times[name] += _turn(work)
         return {name: statistics.median(each) for name, each in times.items()}
+
+    def race_variants(self, contestants: Mapping[Name, Sequence[Work]], rounds: int = 5) -> dict[Name, float]:
+        """Each contestant enters several ways of doing the work, and its fastest one counts."""
+        entries = {(name, index): work for name, works in contestants.items() for index, work in enumerate(works)}
+        took = self.race(entries, rounds)
+        return {name: min(took[name, index] for index in range(len(works))) for name, works in contestants.items()}
 
 
 def seconds(work: Work) -> float:

@@ -4,26 +4,30 @@ from functools import partial
 
 import numpy as np
 
-import memory
-from baselines.pixelcnn import scoring
-from contestants import SINGLE_STACK, Network, labels_for, multiply_adds, random_images
-from tables import Table, comparison, floor_share, images, megabytes
-from timing import Settings, seconds
+from ..baselines.pixelcnn import scoring
+from ..harness import memory
+from ..harness.contestants import SINGLE_STACK, Network, multiply_adds
+from ..harness.inputs import labels_for, random_images
+from ..harness.tables import Table, comparison, floor_share, images, megabytes
+from ..harness.timing import Settings, seconds
 
 _BASELINE_BATCHES = (16, 64)
 _SMALL = Network("gated", 16, 2)
 
 
 def speed(settings: Settings) -> Table:
-    count, subset, rows = settings.scaled(10_000), 64 if settings.quick else 256, []
-    pixels, labels = random_images(count), labels_for(count)
-    rivals = ["Tuned", "Compiled"] if settings.compiled else ["Tuned"]
+    count = settings.scaled(10_000)
+    subset = 64 if settings.quick else 256
+    pixels = random_images(count)
+    labels = labels_for(count)
+    rows = []
     for network in (SINGLE_STACK, Network("gated", 32, 4)):
-        model, tuned = network.model(), network.baseline(tuned=True)
+        model = network.model()
+        tuned = network.baseline(tuned=True)
         model.log_prob(pixels[:subset], labels[:subset], progress=False)
         took = {"pixelrs": seconds(partial(model.log_prob, pixels, labels, progress=False))}
-        for name in rivals:
-            tries = {batch: scoring(tuned, subset, batch, name == "Compiled") for batch in _BASELINE_BATCHES}
+        for name in settings.tuned_rivals:
+            tries = {batch: scoring(tuned, subset, batch, compiled=name == "Compiled") for batch in _BASELINE_BATCHES}
             took[name] = min(settings.race(tries, rounds=3).values()) * count / subset
         floor = floor_share(count * multiply_adds(model), "fp32", took["pixelrs"])
         rows.append(comparison(f"{network}, {images(count)}", took) | floor)
@@ -35,7 +39,9 @@ def speed(settings: Settings) -> Table:
 
 
 def _working_bytes(call: str, count: int) -> int:
-    model, pixels, labels = _SMALL.model(), random_images(count), labels_for(count)
+    model = _SMALL.model()
+    pixels = random_images(count)
+    labels = labels_for(count)
     before = memory.reset_peak()
     if call == "sample":
         output = np.asarray(model.sample(count, labels, seed=0, progress=False))
@@ -45,7 +51,8 @@ def _working_bytes(call: str, count: int) -> int:
 
 
 def peak_memory(settings: Settings) -> Table:
-    counts, rows = (settings.scaled(1000), settings.scaled(10_000)), []
+    counts = (settings.scaled(1000), settings.scaled(10_000))
+    rows = []
     for call in ("sample", "log_prob"):
         sizes = {images(count): memory.in_fresh_process(_working_bytes, call, count) for count in counts}
         few, many = sizes.values()

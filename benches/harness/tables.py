@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from timing import peak_rate
+from .timing import peak_rate
 
 Row = dict[str, str]
 
@@ -16,8 +16,9 @@ class Table:
 
     def __str__(self) -> str:
         columns = list(dict.fromkeys(column for row in self.rows for column in row))
-        lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in self.rows)]
-        return "\n".join([f"## {self.title}", "", self.method, "", *(f"| {' | '.join(line)} |" for line in lines)])
+        cells = ([row.get(column, "") for column in columns] for row in self.rows)
+        lines = (f"| {' | '.join(line)} |" for line in [columns, ["---"] * len(columns), *cells])
+        return "\n".join([f"## {self.title}", "", self.method, "", *lines])
 
 
 def figure(value: float) -> str:

@@ -1,0 +1,1 @@
+"""Checks, speed and training runs on a GPU."""

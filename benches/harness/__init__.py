@@ -1,0 +1,1 @@
+"""What the benchmarks share: inputs, the models under test, measurements and tables."""
