@@ -9,13 +9,13 @@ use pixelrs::nn::params::{Init, Params, Scope, Source};
 use pixelrs::pixelcnn::PixelCnn;
 use pixelrs::pixelcnn::conditioning::Conditions;
 use pixelrs::pixelcnn::config::{Arch, Condition};
-use pixelrs::pixelcnn::objective::{Likelihood, Supervision};
+use pixelrs::pixelcnn::objective::{self, Likelihood};
 use pixelrs::pixelcnn::recipe::Options;
 use pixelrs::random::{self, Purpose};
 use pixelrs::sample::{Request, Sampler, SamplingOptions};
 use pixelrs::stackgan::augmentation::Augmentation;
-use pixelrs::stackgan::{self, config::Size, recipe::Scale};
-use pixelrs::train::{Recipe, Run, Shard, Trainer};
+use pixelrs::stackgan::{self, recipe::Scale};
+use pixelrs::train::{Column, Dataset, Job, Recipe, Run, Shard, Trainer};
 use tch::{Device, Kind, Tensor};
 
 /// Each network's name, options, training batch and large sampling batch.
@@ -27,8 +27,8 @@ fn networks() -> [(&'static str, Options, i64, i64); 2] {
     ]
 }
 
-fn labels(count: i64) -> Conditions {
-    Conditions::Values(Tensor::arange(count, (Kind::Int64, Device::Cpu)).remainder(10))
+fn labels(count: i64) -> Tensor {
+    Tensor::arange(count, (Kind::Int64, Device::Cpu)).remainder(10)
 }
 
 /// On noise of MNIST's shape, with ten classes.
@@ -39,13 +39,16 @@ fn trainer(options: &Options, batch: i64, precision: Kind) -> Trainer {
         device: Device::Cpu,
         precision,
         batch_size: Some(batch as usize),
-        rate: None,
+        lr: None,
         budget: None,
         shard: Shard::default(),
     };
     let condition = Condition::Classes { labels: (0..10).map(Into::into).collect() };
-    let supervision = Supervision { condition, conditions: labels(batch), counts: &[], encoder: None };
-    Trainer::new(Likelihood::new(options, &images, supervision, None, &run).unwrap(), run)
+    let columns = [("images", images), ("conditions", labels(batch))];
+    let data = Dataset(columns.map(|(name, tensor)| (name.into(), Column::Tensor(tensor))).into());
+    let options = objective::Options { network: options.clone(), flip: None, condition: Some(condition) };
+    let job = Job { run, data, start: None, encoder: None, features: None };
+    Trainer::new(Likelihood::new(options, &job).unwrap(), run)
 }
 
 fn training_step(criterion: &mut Criterion) {
@@ -63,10 +66,11 @@ fn sampler(criterion: &mut Criterion) {
     for (name, options, _, many) in networks() {
         let checkpoint = trainer(&options, 8, Kind::Float).objective.snapshot().unwrap();
         let model = Model::<PixelCnn>::from_checkpoint(&checkpoint, Device::Cpu).unwrap().network;
-        let (sampler, drawing) = (Sampler::native(&model), SamplingOptions::new(1.0, None).unwrap());
+        let sampler = Sampler::native(&model);
+        let options = SamplingOptions::new(1.0, None).unwrap();
         for count in [1, many] {
-            let request =
-                Request { count, seed: 0, drawing, conditions: &labels(count), known: None, recorder: &|| None };
+            let conditions = &Conditions::Values(labels(count));
+            let request = Request { count, seed: 0, options, conditions, known: None, recorder: &|| None };
             let sample = || sampler.sample(&model, &request, |_| Ok(())).unwrap();
             criterion.bench_function(&format!("sampler/{name}, batch {count}"), |bencher| bencher.iter(sample));
         }
@@ -75,18 +79,14 @@ fn sampler(criterion: &mut Criterion) {
 
 /// At the paper's sizes: 64 embeddings of 1,024 become conditions of 128, with their noise and KL term.
 fn conditioning_augmentation(criterion: &mut Criterion) {
-    let (arch, recipe) = (stackgan::config::Arch::V1, Recipe::Paper);
     let options = stackgan::recipe::Options {
-        arch,
-        recipe,
-        size: Size::Square(64),
-        flip: None,
-        augment: true,
-        colour_consistency: None,
-        matching_weight: None,
+        arch: Some(stackgan::config::Arch::V1),
+        recipe: Some(Recipe::Paper),
+        ..Default::default()
     };
-    let (config, rng) = (options.config(Scale::Large), &mut random::stream(0, Purpose::Step, 0));
-    let build = |scope: &Scope| Augmentation::new(scope, &config, 1024, Init::normal(0.02));
+    let config = options.config(Scale::Large);
+    let rng = &mut random::stream(0, Purpose::Step, 0);
+    let build = |scope: &Scope| Augmentation::of_generator(scope, &config, 1024, Init::normal(0.02));
     let (augmentation, _) = Params::build(Source::Seed(0), Device::Cpu, build).unwrap();
     let embeddings = random::normal(rng, &[64, 1024]);
     criterion.bench_function("conditioning augmentation/batch 64", |bencher| {

@@ -1,6 +1,6 @@
 //! The one error type. Each message names the cause and, where there is one, the remedy.
 
-use std::{any::Any, io, path::PathBuf};
+use std::{io, path::PathBuf};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -9,6 +9,14 @@ pub enum Error {
     Invalid(String),
     #[error("{path}: {source}")]
     Io { path: PathBuf, source: io::Error },
+    #[error("out of memory; use a smaller batch_size, image size or model ({0})")]
+    OutOfMemory(String),
+    /// A failure of CUDA's driver or compiler.
+    #[error("{0}")]
+    Device(String),
+    /// A failure of libtorch, or a fault of ours.
+    #[error("{0}")]
+    Internal(String),
     /// A progress callback asked to stop.
     #[error("interrupted")]
     Interrupted,
@@ -43,17 +51,6 @@ pub(crate) use {ensure, invalid};
 pub fn ensure_within(name: &str, value: i64, least: i64, most: i64) -> Result<()> {
     ensure!((least..=most).contains(&value), "{name} must be from {least} to {most}, not {value}");
     Ok(())
-}
-
-/// The first line of a panic's message, without tch's wrapping or a C++ stack.
-pub fn message_of(panic: &(dyn Any + Send)) -> &str {
-    let text = panic
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or(panic.downcast_ref::<&str>().copied())
-        .unwrap_or("an internal error");
-    let message = text.split_once("Torch(\"").map_or(text, |(_, inner)| inner);
-    message.split("\\n").flat_map(str::lines).next().unwrap_or(message).trim_end_matches("\")")
 }
 
 /// Checks how many images of `values` values each one call is asked for.

@@ -36,6 +36,16 @@ impl<N: Network> Model<N> {
         Self::new(config, Source::Stored(checkpoint.tensors_under("")), device)
     }
 
+    /// An independent copy of a checkpoint's model, under the configuration that `change` makes of its own.
+    pub fn to_fine_tune(
+        checkpoint: &Checkpoint,
+        device: Device,
+        change: impl FnOnce(&N::Config) -> Result<N::Config>,
+    ) -> Result<Self> {
+        let trained = Self::from_checkpoint(checkpoint, device)?;
+        Self { config: change(&trained.config)?, ..trained }.copy_with([])
+    }
+
     /// Shares this model's tensors.
     pub fn checkpoint(&self) -> Checkpoint {
         Checkpoint::new(N::KIND, &self.config, self.params.under(""))

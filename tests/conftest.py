@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from safetensors.torch import save_file
 
@@ -30,3 +32,11 @@ def plain_tensors():
     _native.use_kernels(False)
     yield
     _native.use_kernels(True)
+
+
+@pytest.fixture
+def default_interrupt():
+    """A test runner in the background may have inherited an ignored SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -1,7 +1,6 @@
 """Small PixelCNNs with every weight random, built without training, and the inputs and references that suit them."""
 
 import functools
-import json
 import math
 
 import numpy as np
@@ -22,12 +21,11 @@ QUIET = {"device": "cpu", "progress": False}
 
 
 def run_options(batch_size, seed=0):
-    run = {"seed": seed, "cuda": None, "precision": "fp32", "batch_size": batch_size, "budget": {"steps": 1}}
-    return json.dumps(run)
+    return {"seed": seed, "cuda": None, "precision": "fp32", "batch_size": batch_size, "budget": {"steps": 1}}
 
 
 def arrays_of(checkpoint):
-    return {name: np.asarray(array) for name, array in checkpoint.arrays().items()}
+    return {name: tensor.numpy() for name, tensor in checkpoint.tensors().items()}
 
 
 def randomised(checkpoint):
@@ -40,15 +38,14 @@ def randomised(checkpoint):
         inputs = 4 if len(shape) == 1 or name.endswith(("embedding", "tokens")) else math.prod(shape[:-1])
         return rng.normal(0, max(inputs, 4) ** -0.5, shape)
 
-    kind, config, _, _ = checkpoint.describe()
     arrays = {name: draw(name, array.shape).astype(np.float32) for name, array in sorted(arrays_of(checkpoint).items())}
-    return _native.Checkpoint(kind, config, arrays)
+    return _native.Checkpoint(checkpoint.kind(), checkpoint.config(), arrays)
 
 
 @functools.cache
 def text_encoder():
-    images, options = np.zeros((4, 38, 38, 3), np.uint8), json.dumps({"arch": "word-cnn", "recipe": "fast"})
-    trainer = _native.Trainer.text_encoder(run_options(4), options, images, CAPTIONS, [1] * 4, None)
+    data = {"images": np.zeros((4, 38, 38, 3), np.uint8), "conditions": CAPTIONS}
+    trainer = _native.Trainer("text-encoder", run=run_options(4), options={"arch": "word-cnn"}, data=data)
     return pixelrs.TextEncoder(trainer.snapshot(), None)
 
 
@@ -73,7 +70,7 @@ def random_pixelcnn(arch="gated", head="softmax", condition="none", shape=(5, 7,
 def altered(model, arrays=None, **config):
     """A copy with some tensors or configuration replaced."""
     arrays = arrays_of(model._checkpoint) | (arrays or {})
-    return type(model)(_native.Checkpoint(model.KIND, json.dumps(model.config | config), arrays), None)
+    return type(model)(_native.Checkpoint(model.KIND, model.config | config, arrays), None)
 
 
 def random_images(model, count):
@@ -99,7 +96,7 @@ def reference_for(model, conditions, training=False):
     """The plain-PyTorch twin of `model`, and `conditions` as it takes them."""
     arrays = arrays_of(model._checkpoint)
     if isinstance(conditions, list):
-        config = json.dumps(model.config["condition"]["encoder"])
+        config = model.config["condition"]["encoder"]
         stored = _native.Checkpoint(pixelrs.TextEncoder.KIND, config, reference.under(arrays, "condition.text."))
         conditions = pixelrs.TextEncoder(stored, None).encode(conditions)
     return reference.PixelCNN(model.config, reference.as_weights(arrays), training), conditions
@@ -129,6 +126,7 @@ def _conditions(kind, shape, count):
 
 
 def _trainer(options, images, kind, conditions, start, seed):
-    counts = [1] * len(images) if kind["kind"] == "caption" else []
-    run = run_options(len(images), seed)
-    return _native.Trainer.pixelcnn(run, json.dumps(options), images, json.dumps(kind), conditions, counts, None, start)
+    network = {name: value for name, value in options.items() if name != "flip"}
+    options = {"network": network, "flip": options.get("flip"), "condition": kind}
+    data = {"images": images, "conditions": conditions}
+    return _native.Trainer("pixelcnn", run=run_options(len(images), seed), options=options, data=data, start=start)

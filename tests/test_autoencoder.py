@@ -1,6 +1,5 @@
 """The auto-encoder, with its PixelCNN and MSE decoders."""
 
-import json
 import math
 
 import numpy as np
@@ -44,7 +43,8 @@ def test_codes_loss_and_gradients_match_pytorch(decoder, options, shape):
     images = np.random.default_rng(0).integers(SIZES["levels"], size=(3, *shape), dtype=np.uint8)
 
     def trainer_from(start):
-        return _native.Trainer.autoencoder(run_options(3), json.dumps(SIZES | options), images, decoder, 5, start)
+        given = {"network": SIZES | {"spatial": False} | options, "decoder": decoder, "latent": 5}
+        return _native.Trainer("autoencoder", run=run_options(3), options=given, data={"images": images}, start=start)
 
     model = pixelrs.Autoencoder(randomised(trainer_from(None).snapshot()), None)
     twin = reference.Autoencoder(model.config, reference.as_weights(arrays_of(model._checkpoint)))

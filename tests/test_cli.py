@@ -14,7 +14,7 @@ from PIL import Image
 
 import pixelrs
 from pixelrs import cli, loading
-from test_runs_resume import default_interrupt, weights  # noqa: F401
+from tiny_runs import weights
 
 TRAINERS = {
     "pixelcnn": pixelrs.train_pixelcnn,

@@ -21,9 +21,9 @@ PAGES = [
 def _quick_and_offline(tmp_path, monkeypatch):
     checked = Run.checked
 
-    def two_steps(epochs, steps, minutes, batch_size, *rest):
-        checked(epochs, steps, minutes, batch_size, *rest)  # the page's own options must be valid too
-        return checked(None, 2, None, 4, *rest)
+    def two_steps(options):
+        checked(options)  # the page's own options must be valid too
+        return checked(options | {"epochs": None, "steps": 2, "minutes": None, "batch_size": 4})
 
     def stand_in(name, progress):
         shape = (40, 32, 32, 3) if name == "cifar10" else (40, 28, 28, 1)

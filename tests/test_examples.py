@@ -10,6 +10,9 @@ EXAMPLES = sorted((Path(__file__).parents[1] / "examples").glob("*.py"))
 PRINTED = {
     "autoencoder": r"(bottleneck 100?: test bits/dim [\d.]+ with the right codes, [\d.]+ with shuffled codes\n){2}",
     "conditional_digits": r"test bits/dim: \d\S+\naccuracy of the likeliest class: [01]\.\d",
+    "find_noise": r"squared error of the best search: \d",
+    "joint_encoder": r"test bits/dim: [\d.]+ with its own code",
+    "vq_vae_prior": r"nats of an image's codes: \d",
     "token_prior": r"bits per token: \d",
     "unusual_images": r"AUROC of the likelihood: [01]\.\d+\nAUROC of the likelihood ratio: [01]\.\d+",
 }
@@ -18,7 +21,9 @@ PRINTED = {
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_and_draws(example, tmp_path, capsys):
     out = tmp_path / "picture.png"
-    arguments = ["shapes", "--size", "8", "--minutes", "0.0005", "--out", str(out)]
+    arguments = ["shapes", "--minutes", "0.0005", "--out", str(out)]
+    if example.stem != "find_noise":
+        arguments += ["--size", "8"]
     if example.stem == "unusual_images":
         np.save(tmp_path / "plain.npy", np.zeros((4, 8, 8), np.uint8))
         arguments += ["--unusual", str(tmp_path / "plain.npy")]

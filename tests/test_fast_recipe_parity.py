@@ -1,7 +1,5 @@
 """The modulated generator, the frozen networks and the projected step, against plain PyTorch and timm."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -20,17 +18,13 @@ def trainer_for(arch, size, embeddings, photographs, network=None, start=None):
     run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": BATCH, "budget": {"steps": 1}}
     options = {"arch": arch, "recipe": "fast", "size": size, "augment": True, "flip": True}
     text = {"kind": "none"} if embeddings is None else {"kind": "embeddings", "size": embeddings.shape[1]}
-    weights = network and {name: each.numpy() for name, each in network.state_dict().items() if each.ndim}
-    return _native.Trainer.stackgan(
-        json.dumps(run),
-        json.dumps(options),
-        photographs.numpy(),
-        json.dumps(None if start else text),
-        None if embeddings is None else embeddings.numpy(),
-        [1] * BATCH,
-        None,
-        start,
-        weights and _native.Checkpoint("features", "{}", weights),
+    return _native.Trainer(
+        "stackgan",
+        run=run,
+        options=options | {"text": None if start else text},
+        data={"images": photographs, "conditions": embeddings},
+        start=start,
+        features=network and _native.Checkpoint("features", {}, network.state_dict()),
     )
 
 
@@ -81,7 +75,7 @@ def under(state, prefix):
 def assert_gradients(found, loss, weights):
     """A few values land on the other side of a kink, so the error is taken over all of a network's weights."""
     expected = torch.autograd.grad(loss, [weights[name] for name in found], retain_graph=True)
-    errors = [torch.as_tensor(np.asarray(each)) - wanted for each, wanted in zip(found.values(), expected, strict=True)]
+    errors = [each - wanted for each, wanted in zip(found.values(), expected, strict=True)]
     error, size = (torch.cat([each.ravel() for each in parts]).norm() for parts in (errors, expected))
     assert error < 1e-2 * size
 
@@ -97,9 +91,9 @@ def test_a_step_has_the_reference_losses_and_gradients(size, embedding, family, 
     model, embeddings, photographs = random_model("v2", size, embedding)
     network = random_network(family)
     trainer = trainer_for("v2", size, embeddings, photographs, network, model._checkpoint)
-    trainer.save_state(tmp_path / "state", "{}")
+    trainer.save_state(tmp_path / "state", {})
     state = load_file(tmp_path / "state")
-    inputs = {name: torch.as_tensor(np.asarray(each)) for name, each in trainer.next_inputs().items()}
+    inputs = trainer.next_inputs()
     of_discriminators, of_generator = trainer.gradients()
     metrics = trainer.take_metrics()
 

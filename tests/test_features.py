@@ -11,7 +11,7 @@ import torch
 
 import pixelrs
 from frozen_networks import random_network
-from pixelrs import _features
+from pixelrs.stackgan import features
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (4, 64, 64, 3), np.uint8)
 
@@ -95,11 +95,11 @@ def test_another_kind_of_network_is_refused_before_training(name, tmp_path):
 
 def test_the_real_weights_teach_shape_and_colour():
     try:
-        _features.open_features(_features.DEFAULT)
+        features.open_features(_features.DEFAULT)
     except OSError as error:
         pytest.skip(str(error))
     model = pixelrs.train_stackgan(
-        "shapes", size=64, steps=900, features=_features.DEFAULT, device="cpu", progress=False
+        "shapes", size=64, steps=900, features=features.DEFAULT, device="cpu", progress=False
     )
     square, triangle = (
         np.asarray(model.sample(f"a large green {name}", n=16, seed=0)) for name in ("square", "triangle")

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import traceback
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ import torch
 
 import pixelrs
 from pixelrs import _progress
-from test_format_1 import FOLDER
+
+FOLDER = Path(__file__).parent / "format_1"
 
 
 def succeeds_in_child(work):

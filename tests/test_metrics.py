@@ -10,7 +10,7 @@ from torch import nn
 from torch_fidelity import feature_extractor_inceptionv3
 
 import pixelrs
-from pixelrs import metrics, retrieval
+from pixelrs.stackgan import metrics, retrieval
 from reference import stackgan as reference
 from reference.stackgan import tiny_config
 

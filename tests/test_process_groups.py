@@ -12,8 +12,7 @@ import torch.distributed as dist
 import pixelrs
 from pixelrs._training import data_parallel, rendezvous, reports
 from processes import exit_codes
-from test_runs import IMAGES, train
-from test_runs_resume import weights
+from tiny_runs import IMAGES, train, weights
 
 
 def join(folder, name, rank):

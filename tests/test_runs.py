@@ -1,6 +1,5 @@
 """The loop and the run folder, which all trainers share, seen through a tiny PixelCNN."""
 
-import dataclasses
 import json
 import os
 import re
@@ -17,21 +16,7 @@ import pixelrs
 from pixelrs import _progress
 from pixelrs._training import loop, reports, validation
 from pixelrs.data import spool
-from test_runs_resume import default_interrupt, watch_steps, weights  # noqa: F401
-
-IMAGES = np.random.default_rng(0).integers(0, 4, (20, 4, 4), np.uint8)
-
-
-def train(out, images=IMAGES, condition=None, **options):
-    tiny = {"levels": 4, "channels": 8, "layers": 1, "batch_size": 2, "device": "cpu", "progress": False}
-    return pixelrs.train_pixelcnn(images, condition, out=out, **tiny | options)
-
-
-def replace_in_task(monkeypatch, **changes):
-    start = loop._Loop.__init__
-    monkeypatch.setattr(
-        loop._Loop, "__init__", lambda self, task, *rest: start(self, dataclasses.replace(task, **changes), *rest)
-    )
+from tiny_runs import IMAGES, replace_in_task, train, watch_steps, weights
 
 
 @pytest.fixture
@@ -211,7 +196,7 @@ def test_each_call_without_out_gets_a_folder_and_names_it(tmp_path, clock, monke
     folders, shown = list(Path("runs").iterdir()), capsys.readouterr().err
     assert len(folders) == 2
     assert all(str(folder) in shown for folder in folders)
-    assert json.loads((folders[0] / "config.json").read_text())["pixelrs_run"] == 1
+    assert json.loads((folders[0] / "config.json").read_text())["pixelrs_run"] == 2
 
 
 def test_training_works_outside_the_main_thread(tmp_path, clock):
@@ -244,3 +229,33 @@ def test_tensorboard_is_optional(tmp_path, clock, monkeypatch):
     monkeypatch.setattr(reports, "find_spec", lambda name: None)
     train(tmp_path, steps=1)
     assert not (tmp_path / "tensorboard").exists()
+
+
+def test_the_folder_records_what_was_resolved_and_a_changed_default_does_not_stop_a_run(
+    tmp_path, clock, default_interrupt
+):
+    """A run that began under other defaults is one whose record holds other values."""
+    expected = train(tmp_path / "whole", steps=4, kernel=5, lr=0.003, flip=True)
+    clock.after_step = lambda count: count == 6 and signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path / "old", steps=4, kernel=5, lr=0.003, flip=True)
+    config = tmp_path / "old" / "config.json"
+    call = json.loads(config.read_text())
+    assert call["phases"][""]["options"]["network"]["mixtures"] == 10 and call["phases"][""]["lr"] == 0.003
+    with pytest.raises(ValueError, match="kernel was 5 and is now left open"):
+        train(tmp_path / "old", steps=4, lr=0.003, flip=True)
+    defaults = dict.fromkeys(["kernel", "lr", "flip"])
+    del call["dropout"]  # as if it were a new option
+    config.write_text(json.dumps(call | defaults | {"given": sorted(set(call["given"]) - set(defaults))}))
+    with pytest.raises(ValueError, match="kernel was None and is now 3"):
+        train(tmp_path / "old", steps=4, kernel=3)
+    assert weights(train(tmp_path / "old", steps=4)) == weights(expected)
+    assert weights(train(tmp_path / "old", steps=4, kernel=5, arch="gated")) == weights(expected)
+
+
+def test_fine_tuning_applies_or_refuses_an_option_that_equals_the_default(tmp_path):
+    start = train(tmp_path / "start", steps=1, arch="masked", dropout=0.25)
+    with pytest.raises(ValueError, match="with arch='masked', not 'gated'"):
+        train(tmp_path / "refused", steps=1, start=start, arch="gated")
+    assert train(tmp_path / "kept", steps=1, start=start).config == start.config
+    assert train(tmp_path / "changed", steps=1, start=start, dropout=0.0).config == start.config | {"dropout": 0.0}

@@ -14,8 +14,9 @@ import torch
 from PIL import Image
 
 import pixelrs
-from pixelrs._training import loop, reports
+from pixelrs._training import loop
 from processes import exit_codes
+from tiny_runs import watch_steps, weights
 
 TINY = {"channels": 12, "layers": 2, "dropout": 0.1, "flip": True}
 # The trainer, its data's side and options, its budget in steps, and the folders of its earlier phases.
@@ -46,36 +47,8 @@ def train(name, out, **changes):
     return trainer(data, out=out, **options | changes)
 
 
-def weights(model):
-    return {name: np.asarray(array).tobytes() for name, array in model._checkpoint.arrays().items()}
-
-
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
-def watch_steps(patch, after_step=lambda count: None):
-    """Returns a list that grows by one for each training step of any phase."""
-    taken, start = [], loop._Loop.__init__
-
-    class Watched:
-        def __init__(self, trainer):
-            self.trainer = trainer
-
-        def __getattr__(self, name):
-            return getattr(self.trainer, name)
-
-        def step(self, spent):
-            self.trainer.step(spent)
-            taken.append(spent)
-            after_step(len(taken))
-
-    def watched_start(self, task, run, folder):
-        start(self, dataclasses.replace(task, trainer=Watched(task.trainer)), run, folder)
-
-    patch.setattr(loop._Loop, "__init__", watched_start)
-    patch.setattr(reports, "plot_losses", lambda *_: None)  # slower than all the steps
-    return taken
 
 
 @pytest.fixture(scope="module", params=CALLS)
@@ -87,14 +60,6 @@ def name(request):
 def unbroken(name, tmp_path_factory):
     folder = tmp_path_factory.mktemp(name)
     return train(name, folder), folder
-
-
-@pytest.fixture
-def default_interrupt():
-    """A test runner in the background may have inherited an ignored SIGINT."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
 
 
 def assert_same_run(model, folder, unbroken):
@@ -232,8 +197,8 @@ def test_nan_stops_the_run_and_keeps_the_last_good_state(name, unbroken, tmp_pat
         if len(taken) == failing - 1:
             good.update(contents(tmp_path))
             state = loop.native.Checkpoint.load(tmp_path / "state.safetensors")
-            arrays = {key: np.full_like(np.asarray(array), np.nan) for key, array in state.arrays().items()}
-            self.task.trainer.resume(loop.native.Checkpoint(*state.describe()[:2], arrays))
+            arrays = {key: np.full_like(np.asarray(array), np.nan) for key, array in state.tensors().items()}
+            self.task.trainer.resume(loop.native.Checkpoint(state.kind(), state.config(), arrays))
         step(self, show)
 
     monkeypatch.setattr(loop._Loop, "train_until_saved", poison)
@@ -252,7 +217,7 @@ def test_fine_tuning_starts_from_the_saved_weights(name, unbroken, tmp_path, mon
     assert len(taken) == 1
     assert tuned.config == model.config
     assert weights(tuned) != weights(model)
-    before, after = model._checkpoint.arrays(), tuned._checkpoint.arrays()
+    before, after = model._arrays(), tuned._arrays()
     for key in before:
         if np.ndim(np.asarray(before[key])) > 1:  # batch statistics move at any rate
             np.testing.assert_allclose(np.asarray(after[key]), np.asarray(before[key]), atol=1e-4, err_msg=key)

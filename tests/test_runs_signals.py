@@ -10,8 +10,7 @@ import pytest
 
 from pixelrs._training import reports
 from processes import exit_codes
-from test_runs import replace_in_task, train
-from test_runs_resume import default_interrupt, watch_steps, weights  # noqa: F401
+from tiny_runs import replace_in_task, train, watch_steps, weights
 
 STEPS = 40
 

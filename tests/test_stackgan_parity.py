@@ -1,7 +1,5 @@
 """Images, losses and gradients against the plain-PyTorch models."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -49,16 +47,12 @@ BATCH = 3
 def make_trainer(config, generator, images, embeddings, colour_consistency=None):
     run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": BATCH, "lr": None, "budget": None}
     options = {key: config[key] for key in ("arch", "recipe", "size", "augment")}
-    return _native.Trainer.stackgan(
-        json.dumps(run),
-        json.dumps(options | {"colour_consistency": colour_consistency}),
-        images.numpy(),
-        "null",
-        None if embeddings is None else embeddings.numpy(),
-        [1] * BATCH,
-        None,
-        reference.native_model(config, generator)._checkpoint,
-        None,
+    return _native.Trainer(
+        "stackgan",
+        run=run,
+        options=options | {"colour_consistency": colour_consistency},
+        data={"images": images, "conditions": embeddings},
+        start=reference.native_model(config, generator)._checkpoint,
     )
 
 
@@ -101,28 +95,28 @@ def avoid_kinks(network):
 
 
 @torch.no_grad()
-def copied_critics(config, trainer, sizes, folder):
+def copied_discriminators(config, trainer, sizes, folder):
     """The trainer's discriminators as reference models, after `avoid_kinks` on both."""
-    trainer.save_state(folder / "state", "{}")
-    saved, critics = _native.Checkpoint.load(folder / "state"), {}
-    state = {name: torch.as_tensor(np.asarray(each)) for name, each in saved.arrays().items()}
+    trainer.save_state(folder / "state", {})
+    saved, discriminators = _native.Checkpoint.load(folder / "state"), {}
+    state = saved.tensors()
     (folder / "state").unlink()
     for size in sizes:
         prefix = f"network1.{size}."
         stored = {name.removeprefix(prefix): each for name, each in state.items() if name.startswith(prefix)}
         if config["recipe"] == "paper":
-            critics[size] = reference.PublishedCritic(config, size)
+            discriminators[size] = reference.PublishedDiscriminator(config, size)
         else:
             widths = [len(stored[f"trunk.{k}.bias"]) for k in range((size // 8).bit_length())]
-            critics[size] = reference.ContrastiveCritic(config, widths)
-        views = critics[size].views(torch.Tensor.detach)
+            discriminators[size] = reference.PixelDiscriminator(config, widths)
+        views = discriminators[size].views(torch.Tensor.detach)
         assert views.keys() == stored.keys()
         for name, view in views.items():
             view.copy_(stored[name].view(view.shape))
-        avoid_kinks(critics[size])
+        avoid_kinks(discriminators[size])
         state |= {prefix + name: view for name, view in views.items() if ".norm." in name}
-    trainer.resume(_native.Checkpoint(*saved.describe()[:2], {name: each.numpy() for name, each in state.items()}))
-    return critics
+    trainer.resume(_native.Checkpoint(saved.kind(), saved.config(), state))
+    return discriminators
 
 
 def gradients_of(network):
@@ -157,30 +151,30 @@ def compare_step(config, asked, colour_weight, seed, folder):
     images, embeddings = mirrored_images(config["size"]), torch.randn(BATCH, 7) if "size" in config["text"] else None
     trainer = make_trainer(config, generator, images, embeddings, asked)
     sizes = [size for size in (64, 128, 256) if size <= config["size"]][-1 if config["arch"] == "v1" else 0 :]
-    critics = copied_critics(config, trainer, sizes, folder)
-    (of_critics, of_generator), metrics = trainer.gradients(), trainer.take_metrics()
+    discriminators = copied_discriminators(config, trainer, sizes, folder)
+    (of_discriminators, of_generator), metrics = trainer.gradients(), trainer.take_metrics()
 
     fakes = generator(embeddings, torch.zeros(BATCH, config["noise"]), (0.0, 0.0))[-len(sizes) :]
     mean = None if embeddings is None else generator.ca_net.drawn_from.mean
-    players = list(zip(critics.items(), fakes, strict=True))
+    players = list(zip(discriminators.items(), fakes, strict=True))
 
-    def critics_loss(order):
+    def discriminators_loss(order):
         real = images.permute(0, 3, 1, 2)[order] / 127.5 - 1
         texts = (None, None) if embeddings is None else (embeddings[order], mean.detach()[order])
         return sum(
-            critic.own_loss(functional.interpolate(real, size, mode="area"), fake.detach()[order], *texts)
-            for (size, critic), fake in players
+            discriminator.own_loss(functional.interpolate(real, size, mode="area"), fake.detach()[order], *texts)
+            for (size, discriminator), fake in players
         )
 
     # Only the paper's mismatched pairs depend on the batch's order, and three images have two cyclic orders.
     orders = [[0, 1, 2], [0, 2, 1]] if config["recipe"] == "paper" and embeddings is not None else [[0, 1, 2]]
-    loss = min(map(critics_loss, orders), key=lambda loss: abs(loss.item() - metrics["discriminator_loss"]))
+    loss = min(map(discriminators_loss, orders), key=lambda loss: abs(loss.item() - metrics["discriminator_loss"]))
     assert metrics["discriminator_loss"] == pytest.approx(loss.item(), rel=2e-5)
     loss.backward()
-    expected = {f"{size}.{name}": each for size in sizes for name, each in gradients_of(critics[size]).items()}
-    errors = relative_errors(of_critics, expected)
+    expected = {f"{size}.{name}": each for size in sizes for name, each in gradients_of(discriminators[size]).items()}
+    errors = relative_errors(of_discriminators, expected)
 
-    loss = sum(critic.generator_loss(fake, embeddings, mean) for (_, critic), fake in players)
+    loss = sum(discriminator.generator_loss(fake, embeddings, mean) for (_, discriminator), fake in players)
     loss += colour_weight * sum(map(reference.colour_change, fakes, fakes[1:]))
     if embeddings is not None and config["recipe"] == "fast":  # the first step on a small set is fully guided
         colours = (images.permute(0, 3, 1, 2) / 127.5 - 1).mean((2, 3))

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 import pixelrs
-from pixelrs import _native, stackgan_training
+from pixelrs import _native
+from pixelrs.stackgan import train as stackgan_training
 from reference import stackgan as reference
 
 RED, BLUE = "빨간", "파란"
@@ -21,7 +22,7 @@ def train(*arguments, **options):
 
 
 def arrays(checkpoint):
-    return {name: np.array(each) for name, each in checkpoint.arrays().items()}
+    return {name: each.numpy() for name, each in checkpoint.tensors().items()}
 
 
 def redness(images):
@@ -120,19 +121,18 @@ def test_saving_does_not_change_training_and_resuming_restores_the_optimisers(sq
         run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": 4, "lr": 0.01, "budget": None}
         options = {"arch": "v2", "recipe": "fast", "size": 64, "augment": True, "colour_consistency": None}
         text, embeddings = {"kind": "embeddings", "size": 32}, np.eye(32, dtype=np.float32)
-        return _native.Trainer.stackgan(
-            json.dumps(run), json.dumps(options), squares[0], json.dumps(text), embeddings, [1] * 32, None, None, None
-        )
+        data = {"images": squares[0], "conditions": embeddings}
+        return _native.Trainer("stackgan", run=run, options=options | {"text": text}, data=data)
 
     def final_state(trainer, steps):
         for _ in range(steps):
             trainer.step(0.0)
-        trainer.save_state(tmp_path / "state", "{}")
+        trainer.save_state(tmp_path / "state", {})
         return _native.Checkpoint.load(tmp_path / "state")
 
     saving, resumed = new_trainer(), new_trainer()
     resumed.resume(final_state(saving, 3))
-    saving.snapshot().save(tmp_path / "model", "[]")
+    saving.snapshot().save(tmp_path / "model", [])
     expected = arrays(final_state(new_trainer(), 5))
     for trainer in (saving, resumed):
         np.testing.assert_equal(arrays(final_state(trainer, 2)), expected)
@@ -151,11 +151,11 @@ class Spoilt:
         if spent < 57 / 70:
             self.trainer.step(spent)
         elif not self.file.exists():
-            self.trainer.save_state(self.file, "{}")
+            self.trainer.save_state(self.file, {})
             state = _native.Checkpoint.load(self.file)
             spoilt = arrays(state)
             spoilt[self.name][:] = self.value
-            self.trainer.resume(_native.Checkpoint(*state.describe()[:2], spoilt))
+            self.trainer.resume(_native.Checkpoint(state.kind(), state.config(), spoilt))
 
 
 def fine_tune_and_spoil(model, squares, name, value, folder, monkeypatch):
@@ -277,10 +277,8 @@ def test_the_generator_and_the_default_budget_suit_the_data(squares):
         run = {"seed": 0, "cuda": None, "precision": "fp32", "budget": budget}
         options = {"arch": "v2", "recipe": "fast", "size": 64, "augment": True}
         images = np.zeros((count, 64, 64, 3), np.uint8)
-        trainer = _native.Trainer.stackgan(
-            json.dumps(run), json.dumps(options), images, "null", None, [], None, None, None
-        )
-        return json.loads(trainer.plan())["budget"], pixelrs.StackGAN(trainer.snapshot(), None).parameter_count
+        trainer = _native.Trainer("stackgan", run=run, options=options, data={"images": images})
+        return trainer.plan()["budget"], pixelrs.StackGAN(trainer.snapshot(), None).parameter_count
 
     (_, brief), (few_steps, small), (more_steps, large) = planned(150, {"minutes": 1}), planned(150), planned(5000)
     assert brief < small < large and few_steps["steps"] < more_steps["steps"]

@@ -1,6 +1,5 @@
 """The text encoders: parity with plain PyTorch, training and bad input."""
 
-import json
 from itertools import product
 
 import numpy as np
@@ -32,7 +31,7 @@ def random_pair(arch, layers=1):
     plain = reference.encoder_for(config)
     for weights in plain.parameters():
         torch.nn.init.normal_(weights, 0.0, 0.3)
-    checkpoint = _native.Checkpoint(pixelrs.TextEncoder.KIND, json.dumps(config), plain.native_arrays())
+    checkpoint = _native.Checkpoint(pixelrs.TextEncoder.KIND, config, plain.native_arrays())
     return pixelrs.TextEncoder(checkpoint, None), plain
 
 
@@ -53,13 +52,11 @@ def test_a_training_step_has_the_reference_loss_and_gradients(arch, recipe, tmp_
     colours = torch.randint(256, (len(captions), 3, 1, 1))
     images = colours.permute(0, 2, 3, 1).repeat(1, 19, 19, 1).byte().numpy()
     run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": len(captions), "lr": None, "budget": None}
-    options = json.dumps({"arch": arch, "recipe": recipe})
-    trainer = _native.Trainer.text_encoder(
-        json.dumps(run), options, images, captions, [1] * len(captions), model._checkpoint
-    )
-    trainer.save_state(tmp_path / "state", "{}")
+    options, data = {"arch": arch, "recipe": recipe}, {"images": images, "conditions": captions}
+    trainer = _native.Trainer("text-encoder", run=run, options=options, data=data, start=model._checkpoint)
+    trainer.save_state(tmp_path / "state", {})
     state = safetensors.torch.load_file(tmp_path / "state")
-    inputs = {name: torch.as_tensor(np.asarray(each)) for name, each in trainer.next_inputs().items()}
+    inputs = trainer.next_inputs()
 
     features = None
     if arch != "bag-of-bigrams":

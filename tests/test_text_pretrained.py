@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import pixelrs
-from pixelrs import _pretrained
+from pixelrs.stackgan import pretrained
 
-MEANINGS = {"red": 0, "빨간": 0, "blue": 1, "파란": 1, _pretrained._PROBE: 2}
+MEANINGS = {"red": 0, "빨간": 0, "blue": 1, "파란": 1, pretrained._PROBE: 2}
 
 
 class SentenceTransformer:
@@ -24,8 +24,8 @@ class SentenceTransformer:
 
 
 def forget_models():
-    _pretrained._ADOPTED.clear()
-    _pretrained._load.cache_clear()
+    pretrained._ADOPTED.clear()
+    pretrained._load.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,13 @@
 """Fast PixelCNN and StackGAN: one call to train, one to sample."""
 
+from . import nn
 from ._extension import native as _native_module
 from .autoencoder import Autoencoder, train_autoencoder
 from .data import Data, read_data
 from .images import Images
 from .loading import load, sample_stackgan
-from .official import load_official
-from .pixelcnn import PixelCNN
-from .pixelcnn_training import train_pixelcnn
-from .stackgan import StackGAN
-from .stackgan_training import train_stackgan
+from .pixelcnn import PixelCNN, train_pixelcnn
+from .stackgan import StackGAN, load_official, train_stackgan
 from .text import TextEncoder, train_text_encoder
 
 __version__ = _native_module.VERSION
@@ -23,6 +21,7 @@ __all__ = [
     "TextEncoder",
     "load",
     "load_official",
+    "nn",
     "read_data",
     "sample_stackgan",
     "train_autoencoder",

@@ -1,10 +1,9 @@
-"""Checks of the scalar arguments that many calls share. Limits of a model's size are checked in Rust."""
+"""Checks of the scalar arguments that many calls share. A model's own options are checked in Rust."""
 
-import inspect
 import json
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -38,13 +37,6 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r:.80}")
     return value
-
-
-def refuse_changes(trainer: Callable[..., object], config: dict[str, Any], options: dict[str, Any]) -> None:
-    """A model to fine-tune keeps its network, so an option must match its `config` or be the trainer's default."""
-    for name in config.keys() & options.keys():
-        if options[name] not in (config[name], inspect.signature(trainer).parameters[name].default):
-            raise ValueError(f"start keeps its own network, with {name}={config[name]!r}, not {options[name]!r}")
 
 
 def seed_or_random(seed: int | None) -> int:

@@ -14,6 +14,10 @@ Given = Array | list[str] | None
 _NAMES = {"classes": "a class label", "vector": "a vector", "map": "a map", "caption": "a caption"}
 
 
+class MissingConditionError(ValueError):
+    """A conditional model was given none."""
+
+
 def as_floats(values: object, what: str) -> Array:
     """Bytes and booleans stay as they are, since maps can be large."""
     array = _as_array(values)
@@ -79,7 +83,9 @@ def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> G
             raise ValueError("this model was trained without a condition, so it takes none")
         return None
     if condition is None:
-        raise ValueError(f"this model is conditional: pass {_NAMES[kind['kind']]} as condition, or one for each image")
+        raise MissingConditionError(
+            f"this model is conditional: pass {_NAMES[kind['kind']]} as condition, or one for each image"
+        )
     if kind["kind"] == "caption":
         return as_texts(condition)
     if kind["kind"] == "classes":

@@ -1,13 +1,11 @@
 """What every trained model has."""
 
-import json
+import math
 import os
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-import numpy as np
-
-from ._arguments import cuda_index, device_name, to_json
+from ._arguments import cuda_index, device_name
 from ._extension import native
 from .data.record import Array
 
@@ -38,7 +36,7 @@ def is_model_path(text: str | os.PathLike[str]) -> bool:
 
 
 def arrays_of(checkpoint: native.Checkpoint) -> dict[str, Array]:
-    return {name: np.asarray(tensor) for name, tensor in checkpoint.arrays().items()}
+    return {name: tensor.numpy() for name, tensor in checkpoint.tensors().items()}
 
 
 def validation_metrics(row: Metrics) -> Metrics:
@@ -61,12 +59,17 @@ class Model:
     """
 
     KIND: ClassVar[str]
+    KINDS: ClassVar[dict[str, type["Model"]]] = {}  # each subclass, by its KIND
+
+    def __init_subclass__(cls) -> None:
+        Model.KINDS.setdefault(cls.KIND, cls)
 
     def __init__(self, checkpoint: native.Checkpoint, cuda: int | None) -> None:
-        _, config, history, self.parameter_count = checkpoint.describe()
-        self.config: dict[str, Any] = json.loads(config)
-        self.history: list[Metrics] = json.loads(history)
-        self._checkpoint, self._cuda = checkpoint, cuda
+        self.config: dict[str, Any] = checkpoint.config()
+        self.history: list[Metrics] = checkpoint.history()
+        self.parameter_count = sum(map(math.prod, checkpoint.shapes().values()))
+        self._checkpoint = checkpoint
+        self._cuda = cuda
 
     @classmethod
     def _as_start(cls, start: object) -> Self | None:
@@ -94,7 +97,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file with the weights, configuration, class names, text encoder and history."""
-        self._checkpoint.save(Path(path).expanduser(), to_json(self.history))
+        self._checkpoint.save(Path(path).expanduser(), self.history)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.config, self._arrays(), self.history, self.device)
@@ -113,12 +116,27 @@ class Model:
             facts.append(summary(self.metrics))
         return f"{type(self).__name__}({', '.join(facts)}, on {self.device})"
 
+    def __str__(self) -> str:
+        """With each layer's tensors and their sizes."""
+        layers: dict[str, list[str]] = {}
+        for name, shape in sorted(self._checkpoint.shapes().items(), key=lambda named: in_order(named[0])):
+            layer, _, part = name.rpartition(".")
+            layers.setdefault(layer, []).append(f"{part} {shape}")
+        return "\n".join(
+            [repr(self), *(f"  {layer}{': ' * bool(layer)}{', '.join(parts)}" for layer, parts in layers.items())]
+        )
+
+
+def in_order(name: str) -> list[str]:
+    """So that layer 10 follows layer 9."""
+    return [part.zfill(4) if part.isdecimal() else part for part in name.split(".")]
+
 
 M = TypeVar("M", bound=Model)
 
 
 def _rebuild(kind: type[M], config: dict[str, Any], arrays: dict[str, Array], history: list[Metrics], device: str) -> M:
-    model = kind(native.Checkpoint(kind.KIND, to_json(config), arrays), cuda_index(device))
+    model = kind(native.Checkpoint(kind.KIND, config, arrays), cuda_index(device))
     model.history = history
     return model
 

@@ -1,20 +1,21 @@
 """The PixelCNN auto-encoder and its MSE baseline."""
 
 import os
+from typing import Unpack
 
 import numpy as np
 
-from ._arguments import Device, choice, refuse_changes, seed_or_random, to_json, whole
+from ._arguments import seed_or_random, whole
 from ._conditions import as_floats
 from ._extension import native
-from ._model import Metrics, Model, checkpoint_of
+from ._model import Metrics, Model
 from ._progress import reporting
-from ._training import Run, RunFolder, Task, fit, hold_out
+from ._training import Phase, Run, RunFolder, RunOptions, Task, fit, hold_out, takes_run_options
 from .data import Data, Source
 from .data.record import Array
 from .images import Images
-from .pixelcnn import PixelCNN, read_for
-from .pixelcnn_training import brightest, network_options, read_to_train, to_fine_tune
+from .pixelcnn.model import PixelCNN, read_for
+from .pixelcnn.train import brightest, read_to_train
 
 
 class Autoencoder(Model):
@@ -43,17 +44,19 @@ class Autoencoder(Model):
 
     def decode(self, codes: object, *, n: int = 1, seed: int | None = None, progress: bool = True) -> Images:
         """`n` consecutive images of each of the codes `[N,latent]`."""
-        config, seed = self.config["pixelcnn"], seed_or_random(seed)
-        array, latent = np.atleast_2d(as_floats(codes, "the codes")).astype(np.float32), config["condition"]["size"]
+        config = self.config["pixelcnn"]
+        seed = seed_or_random(seed)
+        array = np.atleast_2d(as_floats(codes, "the codes")).astype(np.float32)
+        latent = config["condition"]["size"]
         if array.shape[1:] != (latent,) or not np.isfinite(array).all():
             raise ValueError(f"codes must be finite numbers of shape [N,{latent}], not of shape {array.shape}")
         array = array.repeat(whole("n", n, 1, 2**20), axis=0)
         if self.decoder:
-            drawn = self.decoder.sample(None, array, seed=seed, progress=progress)
+            drawn = np.asarray(self.decoder.sample(None, array, seed=seed, progress=progress))
         else:
             with reporting("decoding", progress) as report:
-                drawn = self._native.decode(array, report)
-        return Images(np.asarray(drawn), config["levels"], n if n > 1 else None)
+                drawn = self._native.decode(array, report).numpy()
+        return Images(drawn, config["levels"], n if n > 1 else None)
 
     def evaluate(self, images: Source, *, progress: bool = True) -> Metrics:
         """Bits per dimension given the code or, for the MSE decoder, the squared error of values in [0, 1]."""
@@ -66,57 +69,57 @@ class Autoencoder(Model):
         return {"mse": float(np.mean(errors)) / (decoded.levels - 1) ** 2}
 
 
+@takes_run_options
 def train_autoencoder(
     data: Source,
     *,
-    latent: int = 10,
-    decoder: str = "pixelcnn",
-    arch: str = "gated",
-    head: str = "softmax",
-    levels: int = 256,
+    latent: int | None = None,
+    decoder: str | None = None,
+    arch: str | None = None,
+    head: str | None = None,
+    levels: int | None = None,
     channels: int | None = None,
     layers: int | None = None,
     kernel: int | None = None,
     size: int | tuple[int, int] | None = None,
-    spatial: bool = True,
-    dropout: float = 0.0,
-    flip: bool = False,
+    spatial: bool | None = None,
+    dropout: float | None = None,
+    flip: bool | None = None,
     start: Autoencoder | str | os.PathLike[str] | None = None,
-    epochs: float | None = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    validation: object = None,
-    seed: int = 0,
-    device: Device = "auto",
-    precision: str = "auto",
-    progress: bool = True,
-    out: str | os.PathLike[str] | None = None,
+    **run_options: Unpack[RunOptions],
 ) -> Autoencoder:
-    """Trains an encoder to `latent` numbers, end to end with a "pixelcnn" or "mse" `decoder`.
+    """Trains an encoder to `latent` numbers, end to end with its decoder.
 
-    The other options are those of `train_pixelcnn`. The data's labels and captions are ignored.
+    The decoder's options are those of `train_pixelcnn`. The data's labels and captions are ignored.
+
+    Args:
+        latent: Numbers in an image's code; 10 by default.
+        decoder: "pixelcnn", the default, or "mse" for the baseline.
+        spatial: Also turns the code into a learned map, as is the default.
     """
-    run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
-    options = network_options(arch, head, None, dropout, levels=levels, channels=channels, layers=layers, kernel=kernel)
-    options |= {"spatial": bool(spatial), "flip": bool(flip)}
-    latent, decoder = whole("latent", latent, 1, 65_536), choice("decoder", decoder, ("pixelcnn", "mse"))
-    if start := Autoencoder._as_start(start):
-        start = start._rebuilt(
-            start.config | {"pixelcnn": to_fine_tune(start.config["pixelcnn"], options | {"spatial": False})}
-        )
-        own = start.config["pixelcnn"]["condition"]["size"]
-        refuse_changes(train_autoencoder, start.config | {"latent": own}, {"latent": latent, "decoder": decoder})
-
-    whole_set, read = read_to_train(data, start.config["pixelcnn"] if start else None, levels, size, progress)
-    (training, _), held = hold_out((Data(whole_set.images), None), validation, lambda other: Data(read(other).images))
-    trainer = native.Trainer.autoencoder(
-        run.for_rust(), to_json(options), training.images, decoder, latent, checkpoint_of(start)
+    run = Run.checked(run_options)
+    network = {
+        "arch": arch,
+        "head": head,
+        "levels": levels,
+        "channels": channels,
+        "layers": layers,
+        "kernel": kernel,
+        "spatial": spatial,
+        "dropout": dropout,
+    }
+    native.PixelCnn.check_options(network)
+    options = {"latent": latent, "decoder": decoder, "flip": flip}
+    start = Autoencoder._as_start(start)
+    whole_set, read = read_to_train(data, start.config["pixelcnn"] if start else None, levels, size, run.progress)
+    (training, _), held = hold_out(
+        (Data(whole_set.images), None), run.validation, lambda other: Data(read(other).images)
     )
-    first = Autoencoder(trainer.snapshot(), run.cuda)
-    if held:
-        first.encode(brightest(held[0].images))
+    identified_start = start
+    if start and dropout:  # a new dropout counts as part of the model that is fine-tuned
+        identified_start = start._rebuilt(
+            start.config | {"pixelcnn": start.config["pixelcnn"] | {"dropout": float(dropout)}}
+        )
 
     def preview(model: Autoencoder) -> Images:
         some = training.images[:8]
@@ -124,7 +127,12 @@ def train_autoencoder(
         return Images(np.concatenate([some, drawn]), drawn.levels, len(some))
 
     validate = (lambda model: model.evaluate(held[0], progress=False)) if held else None
-    task = Task("auto-encoder", trainer, Autoencoder, preview, validate, "bits_per_dim" if first.decoder else "mse")
-    call = {"model": Autoencoder.KIND, "latent": latent, "decoder": decoder, **options, **run.identity()}
-    with RunFolder(out, call, {"data": training, "validation": held, "start": start}) as folder:
-        return fit(task, run, folder.path)
+    inputs = {"data": training, "validation": held, "start": identified_start}
+    with RunFolder(Autoencoder.KIND, run, network | options, settled={}, inputs=inputs) as folder:
+        phase = Phase(Autoencoder, folder, "", run, options | {"network": network}, start).resumed()
+        trainer = phase.trainer({"images": training.images})
+        first = Autoencoder(trainer.snapshot(), run.cuda)
+        if held:
+            first.encode(brightest(held[0].images))
+        score = "bits_per_dim" if first.decoder else "mse"
+        return fit(Task("auto-encoder", trainer, Autoencoder, preview, validate, score), phase)

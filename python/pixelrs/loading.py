@@ -5,14 +5,9 @@ import os
 from typing import Any
 
 from ._arguments import Device, cuda_index, device_name
-from ._model import BUNDLED, read_checkpoint
-from .autoencoder import Autoencoder
+from ._model import BUNDLED, Model, read_checkpoint
 from .images import Images
-from .pixelcnn import PixelCNN
 from .stackgan import StackGAN
-from .text import TextEncoder
-
-_KINDS = {kind.KIND: kind for kind in (PixelCNN, Autoencoder, TextEncoder, StackGAN)}
 
 
 def load(path: str | os.PathLike[str], *, device: Device = "auto") -> Any:
@@ -23,10 +18,10 @@ def load(path: str | os.PathLike[str], *, device: Device = "auto") -> Any:
     cuda = cuda_index(device)
     checkpoint, file = read_checkpoint(path)
     kind = checkpoint.kind()
-    if kind not in _KINDS:
+    if kind not in Model.KINDS:
         raise ValueError(f"cannot load {file}: it holds a {kind}, not a model. Pass a model's file or its run folder")
     try:
-        return _KINDS[kind](checkpoint, cuda)
+        return Model.KINDS[kind](checkpoint, cuda)
     except ValueError as error:
         raise ValueError(f"cannot load {file}: {error}") from None
 

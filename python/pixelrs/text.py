@@ -3,20 +3,20 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
-from ._arguments import Device, choice, refuse_changes, to_json, whole
+from . import nn
 from ._conditions import as_texts
 from ._extension import native
-from ._model import Model, checkpoint_of
+from ._model import Model
 from ._progress import reporting
-from ._training import Run, RunFolder, Task, fingerprint, fit, hold_out, resumed_model, stored_call
+from ._training import Phase, Run, RunFolder, RunOptions, Task, fingerprint, fit, hold_out, takes_run_options
 from .data import Data, Source, as_captions, read_data
 from .data.record import Array
 
 ARCHS = ("bag-of-bigrams", "char-cnn", "char-cnn-rnn", "word-cnn", "word-cnn-rnn")
-RECIPES = ("fast", "paper")
 _BUDGET_SHARE = 0.08  # of a call that trains an encoder before its own model
 _MOST_BAG_MINUTES = 0.25  # of such a call: enough for a bag's default steps
 _FEW_NEW_WORDS = 0.01  # of all the words of a set's captions
@@ -34,39 +34,34 @@ class TextEncoder(Model):
 
     def encode(self, captions: str | Sequence[str], *, progress: bool = True) -> Array:
         """Unit vectors `[N,D]`, for one caption or a list. A caption of which no word is known is an error."""
-        return self._embed(as_texts(captions), True, "fp32", progress)
+        return self._embed(as_texts(captions), checked=True, progress=progress)
+
+    def to_torch(self) -> "nn.TextEncoder":
+        """A module with a copy of the weights, on this model's device and in evaluation mode."""
+        return nn.TextEncoder.from_model(self)
 
     def _equals(self, other: "TextEncoder") -> bool:
         return fingerprint(self) == fingerprint(other)
 
     def _extended(self, data: Data) -> "TextEncoder":
         """A copy that has tokens for the new words and characters of `data`'s captions."""
-        return TextEncoder(self._native.extended(flattened(data)[0]), self._cuda)
+        return TextEncoder(self._native.extended(all_captions(data)), self._cuda)
 
-    def _embed(self, captions: list[str], checked: bool, precision: str, progress: bool) -> Array:
+    def _embed(self, captions: list[str], *, checked: bool = False, precision: str = "fp32", progress: bool) -> Array:
         with reporting("embedding captions", progress) as report:
-            return np.asarray(self._native.embed(captions, checked, precision, report))
+            return self._native.embed(captions, checked=checked, precision=precision, report=report).numpy()
 
 
+@takes_run_options
 def train_text_encoder(
     data: Source,
     captions: object = None,
     *,
     arch: str | None = None,
-    recipe: str = "fast",
+    recipe: str | None = None,
     layers: int | None = None,
     start: TextEncoder | str | os.PathLike[str] | None = None,
-    epochs: float | None = None,
-    steps: int | None = None,
-    minutes: float | None = None,
-    batch_size: int | None = None,
-    lr: float | None = None,
-    validation: object = None,
-    seed: int = 0,
-    device: Device = "auto",
-    precision: str = "auto",
-    progress: bool = True,
-    out: str | os.PathLike[str] | None = None,
+    **run_options: Unpack[RunOptions],
 ) -> TextEncoder:
     """Trains a text encoder on captioned images, with no download.
 
@@ -74,40 +69,32 @@ def train_text_encoder(
         captions: One string or a list of strings for each image. By default, those that come with `data`.
         arch: "bag-of-bigrams", the default, "word-cnn", "word-cnn-rnn", "char-cnn" or "char-cnn-rnn". The default of
             the paper's recipe, and where there are `layers`, is "char-cnn-rnn".
-        recipe: "fast" is small, with a contrastive loss. "paper" has the published widths and hinge loss.
+        recipe: "fast", the default, is small, with a contrastive loss. "paper" has the published widths and hinge loss.
         layers: Recurrent layers; 1 by default.
         start: An encoder, or its path, to fine-tune. It also learns the captions' new words.
-
-    The other options are those of `train_pixelcnn`.
     """
-    run = Run.checked(epochs, steps, minutes, batch_size, lr, seed, device, precision, progress)
+    run = Run.checked(run_options)
+    options = {"arch": arch, "recipe": recipe, "layers": layers}
+    native.TextEncoder.arch_for(options)  # refuses an option of the wrong type, before any data is read
     start = TextEncoder._as_start(start)
-    layers = None if layers is None else whole("layers", layers)
-    if start:
-        own = start.config | {"layers": start.config["recurrent_layers"]}
-        refuse_changes(train_text_encoder, own, {"arch": arch, "layers": layers})
-    if arch is None:
-        usual = default_arch(recipe) if layers is None else "char-cnn-rnn"
-        arch = stored_call(out, TextEncoder.KIND, run).get("arch", start.config["arch"] if start else usual)
-    options = {"arch": choice("arch", arch, ARCHS), "recipe": choice("recipe", recipe, RECIPES), "layers": layers}
 
     def read(source: Source, split: str = "val") -> Data:
-        return read_data(source, size=_IMAGE_SIZE, channels=3, split=split, progress=progress)
+        return read_data(source, size=_IMAGE_SIZE, channels=3, split=split, progress=run.progress)
 
-    (training, _), held = hold_out((captioned(read(data, "train"), captions), None), validation, read)
+    (training, _), held = hold_out((captioned(read(data, "train"), captions), None), run.validation, read)
     held_data = held and captioned(*held)
     inputs = {"data": training, "validation": held_data, "start": start}
-    with RunFolder(out, {"model": TextEncoder.KIND, **options, **run.identity()}, inputs) as folder:
-        return _fit(options, training, held_data, start, run, folder, "")
+    with RunFolder(TextEncoder.KIND, run, options, settled={}, inputs=inputs) as folder:
+        return _fit(Phase(TextEncoder, folder, "", run, options, start), training, held_data)
 
 
 def default_arch(recipe: str) -> str:
-    return "bag-of-bigrams" if recipe == "fast" else "char-cnn-rnn"
+    return native.TextEncoder.arch_for({"recipe": recipe})
 
 
 def has_new_words(encoder: TextEncoder, data: Data) -> bool:
     """Whether `encoder` would miss more than a stray word of `data`'s captions."""
-    return encoder._native.unknown_share(flattened(data)[0]) > _FEW_NEW_WORDS
+    return encoder._native.unknown_share(all_captions(data)) > _FEW_NEW_WORDS
 
 
 def train_first(
@@ -122,8 +109,8 @@ def train_first(
         share = min(share, _MOST_BAG_MINUTES / run.budget["minutes"])
     # The call's batch size and rate are for its own model.
     own_run = dataclasses.replace(run.share(share), batch_size=None, lr=None)
-    options = {"arch": arch, "recipe": recipe}
-    return _fit(options, small, None, start, own_run, folder, TextEncoder.KIND), run.share(1 - share)
+    phase = Phase(TextEncoder, folder, TextEncoder.KIND, own_run, {"arch": arch, "recipe": recipe}, start)
+    return _fit(phase, small, None), run.share(1 - share)
 
 
 def captioned(data: Data, captions: object) -> Data:
@@ -135,21 +122,24 @@ def captioned(data: Data, captions: object) -> Data:
     return data
 
 
-def flattened(data: Data) -> tuple[list[str], list[int]]:
+def all_captions(data: Data) -> list[str]:
+    return [text for texts in data.captions or [] for text in texts]
+
+
+def caption_columns(data: Data) -> dict[str, Any]:
     """All captions in one list, and how many of them each image owns."""
-    return [text for texts in data.captions or [] for text in texts], [len(texts) for texts in data.captions or []]
+    return {
+        "conditions": all_captions(data),
+        "counts": np.array([len(texts) for texts in data.captions or []], np.int64),
+    }
 
 
-def _fit(
-    options: object, data: Data, held: Data | None, start: TextEncoder | None, run: Run, folder: RunFolder, name: str
-) -> TextEncoder:
-    def trainer_on(data: Data, start: native.Checkpoint | None) -> native.Trainer:
-        return native.Trainer.text_encoder(run.for_rust(), to_json(options), data.images, *flattened(data), start)
-
-    start = resumed_model(TextEncoder, folder, name, run) or (start and start._extended(data))
-    trainer = trainer_on(data, checkpoint_of(start))
-    judge = held and trainer_on(held, trainer.snapshot())
-    validate = (lambda _: judge.validate(trainer)) if judge else None
-    return fit(
-        Task("text encoder", trainer, TextEncoder, validate=validate, score="loss"), run, lambda: folder.path() / name
-    )
+def _fit(phase: Phase[TextEncoder], data: Data, held: Data | None) -> TextEncoder:
+    phase = dataclasses.replace(phase, start=phase.start and phase.start._extended(data)).resumed()
+    trainer = phase.trainer({"images": data.images, **caption_columns(data)})
+    validator = None
+    if held:
+        twin = dataclasses.replace(phase, start=TextEncoder(trainer.snapshot(), None))
+        validator = twin.trainer({"images": held.images, **caption_columns(held)})
+    validate = (lambda _: validator.validate(trainer)) if validator else None
+    return fit(Task("text encoder", trainer, TextEncoder, validate=validate, score="loss"), phase)

@@ -2,6 +2,8 @@
 
 use tch::{Device, Kind, Tensor};
 
+use super::shim;
+
 /// A type that tensors hold. tch's own trait of this name calls bf16 `Kind::Half`.
 pub trait Element: bytemuck::Pod + Send + Sync {
     const KIND: Kind;
@@ -30,7 +32,8 @@ pub fn values<T: Element>(tensor: &Tensor) -> &[T] {
 /// The values of a contiguous CPU tensor that no other handle shares.
 pub fn values_mut<T: Element>(tensor: &mut Tensor) -> &mut [T] {
     let (start, count) = checked::<T>(tensor);
-    // SAFETY: as in `values`; callers pass tensors that they have just made.
+    assert!(count == 0 || shim::is_unshared(tensor), "only a tensor's one handle may write it");
+    // SAFETY: as in `values`, and nothing else reaches the memory.
     unsafe { std::slice::from_raw_parts_mut(start, count) }
 }
 

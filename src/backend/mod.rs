@@ -2,6 +2,7 @@
 
 pub mod cuda;
 pub mod memory;
+pub mod panics;
 pub mod pool;
 pub mod replay;
 pub mod shim;

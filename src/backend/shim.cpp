@@ -14,24 +14,29 @@
 namespace {
 
 using torch::autograd::variable_list;
-using Backward = char* (*)(void* state, const at::Tensor* upstream, const bool* wanted, at::Tensor** gradients);
+using Backward = char* (*)(void* state, const at::Tensor* grad_output, const bool* wanted, at::Tensor** gradients);
 using Release = void (*)(void* state);
 
 struct RustBackward final : torch::autograd::Node {
   RustBackward(void* state, Backward backward, Release release) : state(state, release), backward(backward) {}
 
-  variable_list apply(variable_list&& upstream) override {
-    TORCH_CHECK(state, "backward ran twice through a native kernel");
+  variable_list apply(variable_list&& grad_output) override {
+    TORCH_CHECK(state, "backward ran twice through a pixelrs layer: pass retain_graph=True the first time");
+    TORCH_CHECK(!at::GradMode::is_enabled(), "pixelrs layers have no second derivatives, so create_graph cannot be used");
+    for (const auto& [counter, version] : versions) {
+      TORCH_CHECK(counter.current_version() == version,
+                  "a weight or input of a pixelrs layer was modified in place between its forward and backward passes");
+    }
     const size_t count = num_outputs();
     variable_list gradients(count);
-    if (!upstream[0].defined()) return gradients;
+    if (!grad_output[0].defined()) return gradients;
     auto wanted = std::make_unique<bool[]>(count);
     std::vector<at::Tensor*> slots;
     for (size_t k = 0; k < count; ++k) {
       wanted[k] = task_should_compute_output(k);
       slots.push_back(&gradients[k]);
     }
-    const std::unique_ptr<char, Release> failure(backward(state.get(), &upstream[0], wanted.get(), slots.data()), free);
+    const std::unique_ptr<char, Release> failure(backward(state.get(), &grad_output[0], wanted.get(), slots.data()), free);
     TORCH_CHECK(!failure, failure.get());
     return gradients;
   }
@@ -40,6 +45,8 @@ struct RustBackward final : torch::autograd::Node {
 
   std::unique_ptr<void, Release> state;
   Backward backward;
+  // Of the inputs, whose memory the backward pass may read.
+  std::vector<std::pair<c10::VariableVersion, uint32_t>> versions;
 };
 
 struct Isolation {
@@ -63,6 +70,8 @@ extern "C" {
 
 bool pixelrs_grad_enabled() { return at::GradMode::is_enabled(); }
 
+bool pixelrs_is_unshared(const at::Tensor* tensor) { return tensor->use_count() == 1 && tensor->storage().use_count() == 1; }
+
 Isolation* pixelrs_isolate() { return new Isolation; }
 
 void pixelrs_restore(Isolation* isolation) { delete isolation; }
@@ -75,15 +84,19 @@ char* pixelrs_record(const at::Tensor* output, const at::Tensor* const* inputs, 
     auto node = std::make_shared<RustBackward>(state, backward, release);
     variable_list sources;
     for (size_t k = 0; k < count; ++k) sources.push_back(*inputs[k]);
+    for (const auto& source : sources) {
+      const auto& counter = source.unsafeGetTensorImpl()->version_counter();
+      if (counter.enabled()) node->versions.emplace_back(counter, counter.current_version());
+    }
     node->set_next_edges(torch::autograd::collect_next_edges(sources));
     torch::autograd::set_history(*output, node);
   });
 }
 
-char* pixelrs_adopt(at::Tensor* slot, void* data, const int64_t* shape, size_t rank, bool is_bf16, void* owner,
+char* pixelrs_adopt(at::Tensor* slot, void* data, const int64_t* shape, size_t rank, int scalar_type, void* owner,
                     Release release) {
   return guarded([&] {
-    const auto type = is_bf16 ? at::kBFloat16 : at::kFloat;
+    const auto type = static_cast<at::ScalarType>(scalar_type);
     *slot = at::for_blob(data, {shape, rank}).context(owner, release).options(type).target_device(at::kCPU).make_tensor();
   });
 }

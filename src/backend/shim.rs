@@ -6,12 +6,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use tch::{Kind, Tensor};
 use torch_sys::C_tensor;
 
-use crate::error::message_of;
+use super::panics;
 
 type Handle = *const C_tensor;
 
 unsafe extern "C" {
     fn pixelrs_grad_enabled() -> bool;
+    fn pixelrs_is_unshared(tensor: Handle) -> bool;
     fn pixelrs_isolate() -> *mut c_void;
     fn pixelrs_restore(isolation: *mut c_void);
     fn pixelrs_assign(slot: *mut C_tensor, value: Handle);
@@ -28,7 +29,7 @@ unsafe extern "C" {
         data: *mut c_void,
         shape: *const i64,
         rank: usize,
-        is_bf16: bool,
+        scalar_type: i32,
         owner: *mut c_void,
         release: unsafe extern "C" fn(*mut c_void),
     ) -> *mut c_char;
@@ -75,11 +76,20 @@ pub fn isolated<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
+pub fn is_grad_enabled() -> bool {
+    // SAFETY: reads a thread-local flag.
+    unsafe { pixelrs_grad_enabled() }
+}
+
+/// Whether no other handle or view reaches this tensor's memory.
+pub fn is_unshared(tensor: &Tensor) -> bool {
+    // SAFETY: reads two reference counts.
+    unsafe { pixelrs_is_unshared(tensor.as_ptr()) }
+}
+
 /// Whether autograd wants a history for a function of `inputs`.
 pub fn is_recording(inputs: &[&Tensor]) -> bool {
-    // SAFETY: reads a thread-local flag.
-    let enabled = unsafe { pixelrs_grad_enabled() };
-    enabled && inputs.iter().any(|input| input.requires_grad())
+    is_grad_enabled() && inputs.iter().any(|input| input.requires_grad())
 }
 
 unsafe extern "C" fn release<T>(boxed: *mut c_void) {
@@ -87,16 +97,26 @@ unsafe extern "C" fn release<T>(boxed: *mut c_void) {
     drop(unsafe { Box::from_raw(boxed.cast::<T>()) });
 }
 
-/// A contiguous f32 or bf16 CPU tensor over `data`, which drops `owner` when its last handle goes.
+/// A contiguous CPU tensor over `data`, which drops `owner` when its last handle goes.
 ///
 /// # Safety
 /// `data` must be valid for the whole tensor while `owner` lives.
 pub unsafe fn adopt<T: Send>(data: *mut c_void, shape: &[i64], kind: Kind, owner: T) -> Tensor {
-    assert!(matches!(kind, Kind::Float | Kind::BFloat16));
-    let (mut tensor, owner) = (Tensor::new(), Box::into_raw(Box::new(owner)).cast());
-    let is_bf16 = kind == Kind::BFloat16;
+    // The numbers of `c10::ScalarType`.
+    let scalar_type = match kind {
+        Kind::Uint8 => 0,
+        Kind::Int => 3,
+        Kind::Int64 => 4,
+        Kind::Float => 6,
+        Kind::Double => 7,
+        Kind::Bool => 11,
+        Kind::BFloat16 => 15,
+        other => panic!("no tensor adopts memory of type {other:?}"),
+    };
+    let mut tensor = Tensor::new();
+    let owner = Box::into_raw(Box::new(owner)).cast();
     unsafe {
-        raise(pixelrs_adopt(tensor.as_mut_ptr(), data, shape.as_ptr(), shape.len(), is_bf16, owner, release::<T>))
+        raise(pixelrs_adopt(tensor.as_mut_ptr(), data, shape.as_ptr(), shape.len(), scalar_type, owner, release::<T>))
     };
     tensor
 }
@@ -131,7 +151,7 @@ pub fn record(output: &Tensor, inputs: &[&Tensor], backward: impl Fn(&Tensor, &[
         }))
         .err()
         .map_or(std::ptr::null_mut(), |panic| {
-            let message = CString::new(message_of(&*panic)).unwrap_or_default();
+            let message = CString::new(panics::describe(&*panic)).unwrap_or_default();
             // SAFETY: copies a terminated string, which the shim frees.
             unsafe { strdup(message.as_ptr()) }
         })

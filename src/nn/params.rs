@@ -94,7 +94,8 @@ impl<'a> Scope<'a> {
     }
 
     pub fn get(&self, name: &str, shape: &[i64], init: Init, role: Role) -> Result<Tensor> {
-        let (builder, name) = (self.builder, format!("{}{name}", self.prefix));
+        let builder = self.builder;
+        let name = format!("{}{name}", self.prefix);
         let tensor = match &mut *builder.supply.borrow_mut() {
             Supply::Stored(stored) => take(stored, &name, shape)?,
             Supply::Random(rng) => match init {

@@ -3,15 +3,16 @@
 use std::f64::consts::LN_2;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
 use super::PixelCnn;
 use super::config::{self, Condition};
 use super::objective::ImageSet;
-use super::recipe::{self, Options};
+use super::recipe;
 use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, ensure, invalid};
+use crate::error::{Result, ensure, ensure_within, invalid};
 use crate::model::{Model, Network};
 use crate::nn::Mode;
 use crate::nn::params::{Params, Scope, Source};
@@ -19,7 +20,7 @@ use crate::nn::pyramid::{Downsampler, Upsampler};
 use crate::optim::Optimiser;
 use crate::random::Stream;
 use crate::train::images::{quantised, scaled};
-use crate::train::{Objective, Run, Step, TrainingPlan};
+use crate::train::{Job, Objective, Run, Step, TrainingPlan, refuse_changes};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -129,35 +130,57 @@ pub struct Reconstruction {
     run: Run,
 }
 
+/// An absent value is the recipe's to choose.
+#[derive(Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    network: recipe::Options,
+    decoder: Option<DecoderKind>,
+    latent: Option<i64>,
+    flip: Option<bool>,
+}
+
+impl Options {
+    fn of(config: &Config, flip: Option<bool>) -> Self {
+        let network = recipe::Options::of(&config.pixelcnn);
+        Self { network, decoder: Some(config.decoder), latent: config.pixelcnn.condition.vector_size(), flip }
+    }
+
+    fn config_to_train(&self, images: &Tensor, run: &Run) -> Result<Config> {
+        let size = self.latent.unwrap_or(10);
+        ensure_within("latent", size, 1, config::MOST_CONDITION_SIZE)?;
+        let network = recipe::Options { spatial: self.network.spatial.or(Some(true)), ..self.network.clone() };
+        let pixelcnn = network.config_to_train(images, Condition::Vector { size }, run);
+        Ok(Config { decoder: self.decoder.unwrap_or(DecoderKind::Pixelcnn), pixelcnn })
+    }
+
+    fn config_to_fine_tune(&self, trained: &Config) -> Result<Config> {
+        let config =
+            Config { decoder: trained.decoder, pixelcnn: self.network.config_to_fine_tune(&trained.pixelcnn)? };
+        let resolved = Self::of(&config, self.flip);
+        refuse_changes(&Self { network: resolved.network.clone(), ..*self }, &resolved)?;
+        Ok(config)
+    }
+}
+
 impl Reconstruction {
-    /// Fine-tunes a copy of `start`, if there is one.
-    pub fn new(
-        options: &Options,
-        decoder: DecoderKind,
-        latent: i64,
-        images: &Tensor,
-        start: Option<&Checkpoint>,
-        run: &Run,
-    ) -> Result<Self> {
+    pub fn new(options: Options, job: &Job) -> Result<Self> {
+        let Job { run, data, start, .. } = job;
+        let images = data.images()?;
         let model = match start {
-            Some(start) => Model::<Autoencoder>::from_checkpoint(start, run.device)?.copy_with([])?,
-            None => {
-                let pixelcnn = options.config(images, Condition::Vector { size: latent }, run);
-                Model::new(Config { decoder, pixelcnn }, Source::Seed(run.seed), run.device)?
+            Some(start) => {
+                Model::<Autoencoder>::to_fine_tune(start, run.device, |own| options.config_to_fine_tune(own))?
             }
+            None => Model::new(options.config_to_train(images, run)?, Source::Seed(run.seed), run.device)?,
         };
         model.config.pixelcnn.check_images(images)?;
         if let (Decoder::PixelCnn(decoder), None) = (&model.network.decoder, start) {
             recipe::initialise(decoder, images);
         }
-        let optimiser = Optimiser::new(&model.params.entries, recipe::settings(model.config.pixelcnn.arch, run));
-        Ok(Self {
-            model,
-            optimiser,
-            dataset: ImageSet::of_images(images, options.flip, run),
-            plan: options.plan(images.size()[0] as usize, run),
-            run: *run,
-        })
+        let arch = model.config.pixelcnn.arch;
+        let plan = recipe::plan(arch, images.size()[0] as usize, run);
+        let optimiser = Optimiser::new(&model.params.entries, recipe::settings(arch, &plan));
+        Ok(Self { model, optimiser, dataset: ImageSet::of_images(images, options.flip, run), plan, run: *run })
     }
 }
 
@@ -166,14 +189,19 @@ impl Objective for Reconstruction {
         self.plan
     }
 
-    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+    fn resolved_options(&self) -> Result<Value> {
+        Ok(serde_json::to_value(Options::of(&self.model.config, Some(self.dataset.flip)))?)
+    }
+
+    fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let decoder =
             if let Decoder::PixelCnn(decoder) = &self.model.network.decoder { Some(&**decoder) } else { None };
-        self.dataset.draw(batch, decoder, rng)
+        self.dataset.random_inputs(batch, decoder, rng)
     }
 
     fn step(&mut self, step: &mut Step) {
-        let (network, (images, _)) = (&self.model.network, self.dataset.take(step.inputs));
+        let network = &self.model.network;
+        let (images, _) = self.dataset.take(step.inputs);
         let codes = network.codes(&images, step.precision, Kind::Float);
         let (name, loss, unit) = match &network.decoder {
             Decoder::PixelCnn(decoder) => {

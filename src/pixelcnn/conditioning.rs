@@ -44,7 +44,8 @@ pub struct Conditioner {
 
 impl Conditioner {
     pub fn new(config: &Config, columns: i64, scope: &Scope) -> Result<Self> {
-        let (size, vector) = ([config.height, config.width], config.condition.vector_size().unwrap_or(0));
+        let size = [config.height, config.width];
+        let vector = config.condition.vector_size().unwrap_or(0);
         let (text, measured) = match &config.condition {
             Condition::None | Condition::Classes { .. } => (None, None),
             Condition::Vector { size: width } | Condition::Map { channels: width } => (None, Some(*width)),
@@ -111,6 +112,20 @@ impl Conditioner {
         let bias =
             self.bias.as_ref().map(|weight| (values * shrink).matmul(&weight.to_kind(exact)).to_kind(Kind::Float));
         Conditioning { bias, map }
+    }
+
+    /// For `count` images, with a gradient for float values and for the text encoder.
+    pub fn differentiable(&self, conditions: &Conditions, count: i64, precision: Kind) -> Result<Conditioning> {
+        self.check(conditions, count)?;
+        let values = match (conditions, &self.text) {
+            (Conditions::Values(values), _) => values.to_device(self.device),
+            (Conditions::Captions(captions), Some(text)) => {
+                nn::unit(&text.forward(&text.tokens_of(captions)?, precision))
+            }
+            _ => return Ok(Conditioning::default()),
+        };
+        let for_each_image = values.expand([&[count], &values.size()[1..]].concat(), false);
+        Ok(self.forward(Some(&for_each_image), precision))
     }
 
     /// The f32 conditioning of some of the images, from checked `conditions`. With f64 `precision`, an image's

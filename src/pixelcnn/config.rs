@@ -80,15 +80,21 @@ pub struct Config {
     pub spatial: bool,
 }
 
+pub const MOST_CONDITION_SIZE: i64 = 65_536;
+const MOST_SIDE: i64 = 1024;
 /// Channels of the learned spatial map.
 pub const LEARNED_MAP_CHANNELS: i64 = 16;
 
 impl Config {
     pub fn check(&self) -> Result<()> {
+        ensure!(
+            [self.height, self.width].iter().all(|side| (1..=MOST_SIDE).contains(side)),
+            "a PixelCNN's height and width must be from 1 to at most {MOST_SIDE}, not {} and {}: pass size=, such as size=32",
+            self.height,
+            self.width
+        );
         let groups = self.groups();
         for (name, value, least, most) in [
-            ("the image height", self.height, 1, 1024),
-            ("the image width", self.width, 1, 1024),
             ("the number of image channels", self.colours, 1, 256),
             ("levels", self.levels, 2, 65_536),
             (
@@ -102,7 +108,12 @@ impl Config {
             ("head_channels", self.head_channels, if self.head_channels == 0 { 0 } else { groups }, 8192),
             ("mixtures", self.mixtures, 1, 64),
             ("embedding", self.embedding, i64::from(self.scaled_range().is_none()), 1024),
-            ("the condition's size", self.condition.vector_size().unwrap_or(1), 1, 65_536),
+            (
+                "the number of classes, or the condition's size,",
+                self.condition.vector_size().unwrap_or(1),
+                1,
+                MOST_CONDITION_SIZE,
+            ),
             ("the number of map channels", self.map_channels().unwrap_or(1), 1, 4096),
         ] {
             ensure_within(name, value, least, most)?;

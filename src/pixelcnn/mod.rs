@@ -10,10 +10,11 @@ pub mod logistic;
 pub mod objective;
 pub mod recipe;
 
-use tch::{Kind, Tensor};
+use serde::Deserialize;
+use tch::{Device, Kind, Tensor};
 
 use crate::backend::threads;
-use crate::error::Result;
+use crate::error::{Result, ensure_returnable};
 use crate::model::Network;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::tap_sum::Finish;
@@ -99,34 +100,67 @@ impl PixelCnn {
         }
     }
 
-    /// Log-likelihoods in nats, in fp32 and on the CPU: `[N]` f64, or f32 in the images' shape.
-    /// `progress` is told the share done, and may stop the work.
-    pub fn log_prob(
+    /// `[N, H, W, colours, levels]`, f32: the logits of each sub-pixel of int64 `images`, given all earlier ones.
+    pub fn logits(&self, images: &Tensor, conditioning: &Conditioning, mode: Mode, noise: Option<&Tensor>) -> Tensor {
+        let outputs = self.outputs(images, conditioning, mode, noise);
+        let Some(mixture) = self.mixture() else { return outputs.unflatten(3, [self.config.colours, -1]) };
+        let by_colour: Vec<Tensor> =
+            (0..mixture.colours).map(|colour| mixture.logits(&outputs, images, colour)).collect();
+        Tensor::stack(&by_colour, 3)
+    }
+
+    /// Log-probabilities in nats, computed in fp32, on the CPU. `progress` is told the share done, and may stop the work.
+    pub fn score(
         &self,
         images: &Tensor,
         conditions: &Conditions,
-        per_pixel: bool,
+        detail: Detail,
         mut progress: impl FnMut(f64) -> Result<()>,
     ) -> Result<Tensor> {
         let _guard = tch::no_grad_guard();
+        let Config { height, width, colours, levels, mixtures, .. } = self.config;
         self.config.check_images(images)?;
-        let (count, device) = (images.size()[0], self.graph.device);
+        let count = images.size()[0];
+        let device = self.graph.device;
         self.conditioner.check(conditions, count)?;
-        let (shape, kind) = if per_pixel { (images.size(), Kind::Float) } else { (vec![count], Kind::Double) };
-        let result = Tensor::empty(shape, (kind, tch::Device::Cpu));
-        let widest = self.graph.features.iter().map(|features| features.width).max().unwrap_or(1);
-        let each = self.config.height * self.config.width * widest;
-        let (budget, threads) = if device.is_cuda() { (1 << 27, 1) } else { (SCORED_VALUES, threads::count() as i64) };
-        let chunk = (budget / each).max(1) * threads;
+        let mut widest = self.graph.features.iter().map(|features| features.width).max().unwrap_or(1);
+        let result = match detail {
+            Detail::Images => Tensor::empty([count], (Kind::Double, Device::Cpu)),
+            Detail::Values => Tensor::empty(images.size(), (Kind::Float, Device::Cpu)),
+            Detail::Levels => {
+                ensure_returnable(count, 4 * height * width * colours * levels)?;
+                widest = widest.max(self.mixture().map_or(0, |_| levels * mixtures));
+                Tensor::empty([count, height, width, colours, levels], (Kind::Float, Device::Cpu))
+            }
+        };
+        let budget = if device.is_cuda() { 1 << 27 } else { SCORED_VALUES };
+        let threads = if device.is_cuda() { 1 } else { threads::count() as i64 };
+        let chunk = (budget / (height * width * widest)).max(1) * threads;
+        let mode = Mode::evaluation(Kind::Float);
         for start in (0..count).step_by(chunk as usize) {
             let length = chunk.min(count - start);
             let conditioning = self.conditioner.evaluate(conditions, start..start + length, Kind::Float)?;
             let batch = images.narrow(0, start, length).to_device(device).to_kind(Kind::Int64);
-            let nats = self.nats(&batch, &conditioning, Mode::evaluation(Kind::Float), None);
-            let nats = if per_pixel { nats } else { nats.sum_dim_intlist(&[1, 2, 3][..], false, Kind::Double) };
-            result.narrow(0, start, length).copy_(&-nats);
+            let nats = || self.nats(&batch, &conditioning, mode, None);
+            result.narrow(0, start, length).copy_(&match detail {
+                Detail::Images => -nats().sum_dim_intlist(&[1, 2, 3][..], false, Kind::Double),
+                Detail::Values => -nats(),
+                Detail::Levels => self.logits(&batch, &conditioning, mode, None).log_softmax(-1, None),
+            });
             progress((start + length) as f64 / count as f64)?;
         }
         Ok(result)
     }
+}
+
+/// What `PixelCnn::score` gives a log-probability for.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Detail {
+    /// `[N]`, f64
+    Images,
+    /// Each value of the images, given the earlier ones: f32 in their shape.
+    Values,
+    /// Every level that each value could have had: `[N, H, W, colours, levels]`, f32.
+    Levels,
 }

@@ -2,12 +2,14 @@
 
 use std::f64::consts::LN_2;
 
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tch::{Kind, Tensor};
 
 use super::PixelCnn;
 use super::conditioning::Conditions;
 use super::config::{Arch, Condition};
-use super::recipe::{self, Options};
+use super::recipe;
 use crate::backend::replay::{Inputs, upload_all};
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
@@ -18,7 +20,17 @@ use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
 use crate::train::images::Examples;
-use crate::train::{Objective, Run, Step, TrainingPlan};
+use crate::train::{Job, Objective, Run, Step, TrainingPlan};
+
+#[derive(Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct Options {
+    pub network: recipe::Options,
+    pub flip: Option<bool>,
+    /// That of a new network.
+    #[serde(skip_serializing)]
+    pub condition: Option<Condition>,
+}
 
 /// Training images with their conditions.
 pub struct ImageSet {
@@ -26,28 +38,35 @@ pub struct ImageSet {
     /// One per image or, with `ownership`, one per caption.
     conditions: Option<Examples>,
     ownership: Option<Ownership>,
-    flip: bool,
+    pub flip: bool,
 }
 
 impl ImageSet {
-    pub fn of_images(images: &Tensor, flip: bool, run: &Run) -> Self {
-        Self { images: Examples::new(images, run.device), conditions: None, ownership: None, flip }
+    pub fn of_images(images: &Tensor, flip: Option<bool>, run: &Run) -> Self {
+        let images = Examples::new(images, run.device);
+        Self { images, conditions: None, ownership: None, flip: flip.unwrap_or(false) }
     }
 
     /// Has `forward` compute batch norm's statistics afresh. Running ones trail the weights, badly so in a short run.
     pub fn calibrate(&self, arch: Arch, run: &Run, forward: impl Fn(&Tensor, Option<&Tensor>, Mode) -> Tensor) {
-        let (_guard, examples) = (tch::no_grad_guard(), self.images.count());
-        for pass in (0..4).filter(|_| arch == Arch::SingleStack) {
+        if arch != Arch::SingleStack {
+            return;
+        }
+        let _guard = tch::no_grad_guard();
+        let examples = self.images.count();
+        let batch_size = recipe::plan(arch, examples, run).batch_size.min(64);
+        for pass in 0..4 {
             let rng = &mut random::stream(run.seed, Purpose::Calibration, pass);
-            let batch = random::integers(rng, run.batch_size.unwrap_or(examples).min(64) as i64, examples as i64);
-            let (images, conditions) = self.take(&upload_all(&self.draw(&batch, None, rng), run.device));
+            let batch = random::integers(rng, batch_size as i64, examples as i64);
+            let (images, conditions) = self.take(&upload_all(&self.random_inputs(&batch, None, rng), run.device));
             drop(forward(&images, conditions.as_ref(), Mode::calibration(run.precision, pass)));
         }
     }
 
     /// The host's part of a step, with the dropout of any `network`.
-    pub fn draw(&self, batch: &Tensor, network: Option<&PixelCnn>, rng: &mut Stream) -> Inputs {
-        let (count, owners) = (batch.size()[0], self.ownership.as_ref());
+    pub fn random_inputs(&self, batch: &Tensor, network: Option<&PixelCnn>, rng: &mut Stream) -> Inputs {
+        let count = batch.size()[0];
+        let owners = self.ownership.as_ref();
         let rows = owners.map_or_else(|| batch.shallow_clone(), |owners| Tensor::from_slice(&owners.pick(batch, rng)));
         let inputs = [
             ("images", Some(self.images.pick(batch))),
@@ -58,7 +77,7 @@ impl ImageSet {
         inputs.into_iter().filter_map(|(name, tensor)| Some((name, tensor?))).collect()
     }
 
-    /// Int64 images and their conditions, from what `draw` gave.
+    /// Int64 images and their conditions, from what `random_inputs` gave.
     pub fn take(&self, inputs: &Inputs) -> (Tensor, Option<Tensor>) {
         let images = self.images.rows(&inputs["images"]).to_kind(Kind::Int64);
         let conditions = self.conditions.as_ref().map(|all| all.rows(&inputs["conditions"]));
@@ -67,15 +86,6 @@ impl ImageSet {
         let turn = |x: Tensor| if x.dim() == 4 { x.flip(2).where_self(mirrored, &x) } else { x };
         (turn(images), conditions.map(turn))
     }
-}
-
-/// The labels, vectors, maps or captions to train with.
-pub struct Supervision<'a> {
-    pub condition: Condition,
-    pub conditions: Conditions,
-    /// With captions: how many each image owns, and the trained encoder.
-    pub counts: &'a [i64],
-    pub encoder: Option<&'a Checkpoint>,
 }
 
 pub struct Likelihood {
@@ -87,47 +97,48 @@ pub struct Likelihood {
 }
 
 impl Likelihood {
-    /// Fine-tunes a copy of `start`, if there is one, in place of the network that `options` describe.
-    pub fn new(
-        options: &Options,
-        images: &Tensor,
-        supervision: Supervision,
-        start: Option<&Checkpoint>,
-        run: &Run,
-    ) -> Result<Self> {
-        let (Supervision { condition, conditions, counts, encoder }, count) = (supervision, images.size()[0]);
+    /// The column "conditions" holds labels, vectors, maps or captions.
+    pub fn new(options: Options, job: &Job) -> Result<Self> {
+        let Job { run, data, start, encoder, .. } = job;
+        let images = data.images()?;
+        let count = images.size()[0];
         let model = match start {
-            Some(start) => Model::<PixelCnn>::from_checkpoint(start, run.device)?.copy_with([])?,
-            None => Model::new(options.config(images, condition, run), Source::Seed(run.seed), run.device)?
-                .copy_with(encoder.iter().flat_map(|encoder| encoder.tensors_under("condition.text.")))?,
+            Some(start) => {
+                Model::<PixelCnn>::to_fine_tune(start, run.device, |own| options.network.config_to_fine_tune(own))?
+            }
+            None => {
+                let config = options.network.config_to_train(images, options.condition.unwrap_or(Condition::None), run);
+                let text = encoder.iter().flat_map(|encoder| encoder.tensors_under("condition.text."));
+                Model::new(config, Source::Seed(run.seed), run.device)?.copy_with(text)?
+            }
         };
-        let (network, mut dataset) = (&model.network, ImageSet::of_images(images, options.flip, run));
+        let network = &model.network;
         model.config.check_images(images)?;
-        let values = match (conditions, &network.conditioner.text) {
-            (Conditions::Captions(captions), Some(encoder)) => {
-                dataset.ownership = Some(Ownership::new(counts, count, captions.len())?);
-                Some(encoder.embed(&captions, run.precision, |_| Ok(()))?)
-            }
-            (conditions, _) => {
-                network.conditioner.check(&conditions, count)?;
-                let values = if let Conditions::Values(values) = conditions { Some(values) } else { None };
-                ensure!(
-                    values.as_ref().is_none_or(|values| values.size()[0] == count),
-                    "training needs one condition for each image"
-                );
-                values
-            }
+        let mut dataset = ImageSet::of_images(images, options.flip, run);
+        let conditions = if let Some((captions, text)) = data.texts("conditions").zip(network.conditioner.text.as_ref())
+        {
+            dataset.ownership = Some(Ownership::new(&data.counts()?, count, captions.len())?);
+            Some(text.embed(captions, run.precision, |_| Ok(()))?)
+        } else {
+            let values = data.tensor("conditions");
+            let given = values.map_or(Conditions::None, |values| Conditions::Values(values.shallow_clone()));
+            network.conditioner.check(&given, count)?;
+            ensure!(
+                values.is_none_or(|values| values.size()[0] == count),
+                "training needs one condition for each image"
+            );
+            values.map(Tensor::shallow_clone)
         };
         if start.is_none() {
             recipe::initialise(network, images);
-            if let Some((standardiser, values)) = network.conditioner.standardiser.as_ref().zip(values.as_ref()) {
+            if let Some((standardiser, values)) = network.conditioner.standardiser.as_ref().zip(conditions.as_ref()) {
                 standardiser.fit(values, encoder.is_some());
             }
         }
-        dataset.conditions = values.map(|values| Examples::new(&values, run.device));
+        dataset.conditions = conditions.map(|values| Examples::new(&values, run.device));
+        let plan = recipe::plan(model.config.arch, count as usize, run);
         let trained = model.params.entries.iter().filter(|param| !param.name.starts_with("condition.text."));
-        let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, run));
-        let plan = Options { arch: Some(model.config.arch), ..Options::default() }.plan(count as usize, run);
+        let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, &plan));
         Ok(Self { model, optimiser, dataset, plan, run: *run })
     }
 }
@@ -137,15 +148,21 @@ impl Objective for Likelihood {
         self.plan
     }
 
-    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
-        self.dataset.draw(batch, Some(&self.model.network), rng)
+    fn resolved_options(&self) -> Result<Value> {
+        let network = recipe::Options::of(&self.model.config);
+        Ok(serde_json::to_value(Options { network, flip: Some(self.dataset.flip), condition: None })?)
+    }
+
+    fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+        self.dataset.random_inputs(batch, Some(&self.model.network), rng)
     }
 
     fn step(&mut self, step: &mut Step) {
-        let (network, (images, conditions)) = (&self.model.network, self.dataset.take(step.inputs));
+        let network = &self.model.network;
+        let (images, conditions) = self.dataset.take(step.inputs);
         let conditioning = network.conditioner.forward(conditions.as_ref(), step.precision);
-        let loss =
-            network.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout")).mean(None);
+        let nats = network.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout"));
+        let loss = nats.mean(None);
         step.minimise(&mut self.optimiser, &loss);
         step.log("bits_per_dim", &(loss / LN_2));
     }

@@ -2,19 +2,33 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, TAU};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::PixelCnn;
 use super::config::{Arch, Condition, Config, Head};
+use crate::error::Result;
 use crate::optim::{Schedule, Settings};
-use crate::train::{Budget, Run, TrainingPlan};
+use crate::train::{Budget, Run, TrainingPlan, refuse_changes};
 
 const SHORT_MINUTES: f64 = 6.0;
 
+/// The size of a network for which none is given.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    channels: i64,
+    layers: i64,
+}
+
+const SMALL: Scale = Scale { channels: 32, layers: 4 };
+pub const MEDIUM: Scale = Scale { channels: 48, layers: 8 };
+const LARGE: Scale = Scale { channels: 96, layers: 12 };
+/// The single stack's, at any budget.
+const TUTORIAL: Scale = Scale { channels: 16, layers: 8 };
+
 /// An absent value is the recipe's to choose. See `Config` for each one's meaning.
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
 pub struct Options {
     pub arch: Option<Arch>,
     pub head: Option<Head>,
@@ -26,46 +40,69 @@ pub struct Options {
     pub head_channels: Option<i64>,
     pub mixtures: Option<i64>,
     pub embedding: Option<i64>,
-    pub dropout: f64,
-    pub spatial: bool,
-    pub flip: bool,
+    pub dropout: Option<f64>,
+    pub spatial: Option<bool>,
 }
 
 impl Options {
+    /// Those that give `config`.
+    pub fn of(config: &Config) -> Self {
+        Self {
+            arch: Some(config.arch),
+            head: Some(config.head),
+            levels: Some(config.levels),
+            channels: Some(config.channels),
+            layers: Some(config.layers),
+            kernel: Some(config.kernel),
+            dilations: Some(config.dilations.clone()),
+            head_channels: Some(config.head_channels),
+            mixtures: Some(config.mixtures),
+            embedding: Some(config.embedding),
+            dropout: Some(config.dropout),
+            spatial: Some(config.spatial),
+        }
+    }
+
     fn arch(&self) -> Arch {
         self.arch.unwrap_or(Arch::Gated)
     }
 
-    pub fn plan(&self, examples: usize, run: &Run) -> TrainingPlan {
-        match self.arch() {
-            Arch::SingleStack => run.plan(examples, 128, Budget::Epochs(25.0)),
-            _ => {
-                let is_short = matches!(run.budget, Some(Budget::Minutes(..SHORT_MINUTES)));
-                run.plan(
-                    examples,
-                    if run.device.is_cuda() {
-                        64
-                    } else if is_short {
-                        8
-                    } else {
-                        16
-                    },
-                    Budget::Steps(5000),
-                )
-            }
-        }
+    /// A new network for `[N, H, W, colours]` images. A short budget is best spent on a small one.
+    pub fn config_to_train(&self, images: &Tensor, condition: Condition, run: &Run) -> Config {
+        // A nominal rate turns pixels into minutes. It never depends on the machine, so a call always builds one network.
+        const PIXELS_A_MINUTE: f64 = 3e7;
+        let (count, height, width, colours) = images.size4().expect("a batch of images");
+        let plan = plan(self.arch(), count as usize, run);
+        let pixels = (height * width) as f64;
+        let minutes = match plan.budget {
+            Budget::Minutes(minutes) => minutes * if run.device.is_cuda() { 100.0 } else { 1.0 },
+            Budget::Steps(steps) => steps as f64 * plan.batch_size as f64 * pixels / PIXELS_A_MINUTE,
+            Budget::Epochs(epochs) => epochs * plan.examples as f64 * pixels / PIXELS_A_MINUTE,
+        };
+        let scale = match minutes {
+            ..SHORT_MINUTES => SMALL,
+            ..60.0 => MEDIUM,
+            _ => LARGE,
+        };
+        self.config([height, width, colours], condition, scale)
     }
 
-    /// `images` are `[N, H, W, colours]`.
-    pub fn config(&self, images: &Tensor, condition: Condition, run: &Run) -> Config {
-        let (count, height, width, colours) = images.size4().expect("a batch of images");
-        let (arch, head, levels) = (self.arch(), self.head.unwrap_or(Head::Softmax), self.levels.unwrap_or(256));
+    /// A trained network takes a new dropout, and no other change.
+    pub fn config_to_fine_tune(&self, trained: &Config) -> Result<Config> {
+        let config = Config { dropout: self.dropout.unwrap_or(trained.dropout), ..trained.clone() };
+        refuse_changes(self, &Self::of(&config))?;
+        Ok(config)
+    }
+
+    pub fn config(&self, [height, width, colours]: [i64; 3], condition: Condition, scale: Scale) -> Config {
+        let arch = self.arch();
+        let head = self.head.unwrap_or(Head::Softmax);
+        let levels = self.levels.unwrap_or(256);
         let is_tutorial = arch == Arch::SingleStack;
-        let (channels, layers) =
-            if is_tutorial { (16, 8) } else { size_for(self.plan(count as usize, run), height * width, run) };
+        let scale = if is_tutorial { TUTORIAL } else { scale };
         // Each group of features needs a useful width of its own.
         let groups = if head == Head::Softmax { colours } else { 1 };
-        let channels = self.channels.unwrap_or(channels.max(16 * groups));
+        let channels = self.channels.unwrap_or(scale.channels.max(groups.saturating_mul(16)));
         // Digits gain from seeing far, and photographs from seeing their nearest pixels in every layer.
         let is_dilated = arch == Arch::Gated && colours == 1;
         let embedding = match levels {
@@ -81,47 +118,42 @@ impl Options {
             colours,
             levels,
             channels,
-            layers: self.layers.unwrap_or(layers),
+            layers: self.layers.unwrap_or(scale.layers),
             kernel: self.kernel.unwrap_or(if is_tutorial { 7 } else { 3 }),
             dilations: self.dilations.clone().unwrap_or(if is_dilated { vec![1, 2, 4, 1] } else { vec![1] }),
-            head_channels: self.head_channels.unwrap_or(if is_tutorial { 0 } else { 2 * channels }),
+            head_channels: self.head_channels.unwrap_or(if is_tutorial { 0 } else { channels.saturating_mul(2) }),
             mixtures: self.mixtures.unwrap_or(10),
             embedding: self.embedding.unwrap_or(embedding),
-            dropout: self.dropout,
+            dropout: self.dropout.unwrap_or(0.0),
             condition,
-            spatial: self.spatial,
+            spatial: self.spatial.unwrap_or(false),
         }
     }
 }
 
-/// Channels and layers. A short budget is best spent on a small network.
-fn size_for(plan: TrainingPlan, pixels: i64, run: &Run) -> (i64, i64) {
-    // A nominal rate turns pixels into minutes. It never depends on the machine, so a call always builds one network.
-    const PIXELS_A_MINUTE: f64 = 3e7;
-    let minutes = match plan.budget {
-        Budget::Minutes(minutes) => minutes * if run.device.is_cuda() { 100.0 } else { 1.0 },
-        Budget::Steps(steps) => steps as f64 * plan.batch_size as f64 * pixels as f64 / PIXELS_A_MINUTE,
-        Budget::Epochs(epochs) => epochs * plan.examples as f64 * pixels as f64 / PIXELS_A_MINUTE,
-    };
-    match minutes {
-        ..SHORT_MINUTES => (32, 4),
-        ..60.0 => (48, 8),
-        _ => (96, 12),
+pub fn plan(arch: Arch, examples: usize, run: &Run) -> TrainingPlan {
+    if arch == Arch::SingleStack {
+        return run.plan(TrainingPlan { examples, batch_size: 128, lr: 1e-3, budget: Budget::Epochs(25.0) });
     }
+    let batch_size = match run.budget {
+        _ if run.device.is_cuda() => 64,
+        Some(Budget::Minutes(..SHORT_MINUTES)) => 8,
+        _ => 16,
+    };
+    run.plan(TrainingPlan { examples, batch_size, lr: 0.01, budget: Budget::Steps(5000) })
 }
 
-pub fn settings(arch: Arch, run: &Run) -> Settings {
+pub fn settings(arch: Arch, plan: &TrainingPlan) -> Settings {
     if arch == Arch::SingleStack {
-        return Settings::adam(run.rate.unwrap_or(1e-3), [0.9, 0.999], Schedule::Constant);
+        return Settings::adam(plan.lr, [0.9, 0.999], Schedule::Constant);
     }
-    let adam = Settings::adam(run.rate.unwrap_or(0.01), [0.9, 0.99], Schedule::Trapezoid { warm_up: 150, decay: 0.97 });
+    let adam = Settings::adam(plan.lr, [0.9, 0.99], Schedule::Trapezoid { warm_up: 150, decay: 0.97 });
     Settings { table_rate: 3.0, muon_rate: Some(1.0), decay: 0.05, clip: Some(1.0), ..adam }
 }
 
-/// Gives a new network a head start, which saves its first few hundred steps.
-pub fn initialise(network: &PixelCnn, images: &Tensor) {
-    let Config { arch, head, colours, levels, embedding: width, .. } = network.config;
-    // Ordered values start as sinusoids, from half a cycle over the range up to one cycle in four values.
+/// Ordered values start as sinusoids, from half a cycle over the range up to one cycle in four values.
+pub fn initialise_embedding(network: &PixelCnn) {
+    let Config { colours, levels, embedding: width, .. } = network.config;
     if let Some(embedding) = network.embedding.as_ref().filter(|_| network.config.scaled_range().is_some()) {
         let octaves = ((width - 1) / 2).max(1) as f64;
         let wave = |feature: i64, value: i64| {
@@ -132,6 +164,12 @@ pub fn initialise(network: &PixelCnn, images: &Tensor) {
         let table: Vec<f64> = (0..colours).flat_map(|_| (0..levels).flat_map(row)).collect();
         embedding.shallow_clone().copy_(&Tensor::from_slice(&table).view([-1, width]));
     }
+}
+
+/// Gives a new network a head start, which saves its first few hundred steps.
+pub fn initialise(network: &PixelCnn, images: &Tensor) {
+    let Config { arch, head, colours, levels, .. } = network.config;
+    initialise_embedding(network);
     let bias = network.graph.layers.last().and_then(|layer| layer.bias.as_ref());
     // The softmax starts at each colour's histogram.
     if let Some(bias) = bias.filter(|_| head == Head::Softmax && arch != Arch::SingleStack) {

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyKeyboardInterrupt, PyMemoryError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use serde::Deserialize;
 use tch::{Device, Kind};
 
-use crate::backend::{pool, shim};
-use crate::error::{Error, Result, invalid, message_of};
+use crate::backend::{panics, pool, shim};
+use crate::error::{Error, Result};
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -19,6 +20,8 @@ impl From<Error> for PyErr {
                 let reason = source.to_string().split(" (os error").next().map(String::from);
                 PyOSError::new_err((source.raw_os_error(), reason, path.into_os_string()))
             }
+            Error::OutOfMemory(_) => PyMemoryError::new_err(error.to_string()),
+            Error::Device(message) | Error::Internal(message) => PyRuntimeError::new_err(message),
             Error::Interrupted => PyKeyboardInterrupt::new_err(()),
         }
     }
@@ -28,33 +31,26 @@ impl From<Error> for PyErr {
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let outcome = py.detach(|| catch_unwind(AssertUnwindSafe(|| shim::isolated(work))));
     pool::trim();
-    match outcome {
-        Ok(outcome) => Ok(outcome?),
-        Err(panic) => Err(exception_from(message_of(&*panic))),
-    }
-}
-
-fn exception_from(message: &str) -> PyErr {
-    if message.contains("out of memory") || message.contains("can't allocate memory") {
-        return PyMemoryError::new_err(format!(
-            "out of memory; use a smaller batch_size, image size or model ({message})"
-        ));
-    }
-    PyRuntimeError::new_err(message.to_owned())
+    Ok(outcome.unwrap_or_else(|panic| Err(panics::to_error(&*panic)))?)
 }
 
 /// As `detached`, for long work. Ten times a second, `report` gets the share done and Ctrl-C is checked.
 pub fn with_progress<T: Send>(
     py: Python,
-    report: &Py<PyAny>,
+    report: Option<Py<PyAny>>,
     work: impl FnOnce(&mut dyn FnMut(f64) -> Result<()>) -> Result<T> + Send,
 ) -> PyResult<T> {
-    let (mut last, mut raised) = (Instant::now(), None);
+    let tell = |py: Python, share: f64| {
+        py.check_signals()?;
+        report.iter().try_for_each(|report| report.call1(py, (share,)).map(drop))
+    };
+    let mut last = Instant::now();
+    let mut raised = None;
     let outcome = detached(py, || {
         work(&mut |share| {
             if last.elapsed() >= Duration::from_millis(100) {
                 last = Instant::now();
-                raised = Python::attach(|py| py.check_signals().and_then(|()| report.call1(py, (share,)))).err();
+                raised = Python::attach(|py| tell(py, share)).err();
             }
             raised.as_ref().map_or(Ok(()), |_| Err(Error::Interrupted))
         })
@@ -71,10 +67,18 @@ pub fn device(cuda: Option<usize>) -> Device {
     cuda.map_or(Device::Cpu, Device::Cuda)
 }
 
-pub fn precision(name: &str) -> Result<Kind> {
-    match name {
-        "fp32" => Ok(Kind::Float),
-        "bf16" => Ok(Kind::BFloat16),
-        _ => Err(invalid!("precision must be \"auto\", \"fp32\" or \"bf16\", not {name:?}")),
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    Fp32,
+    Bf16,
+}
+
+impl From<Precision> for Kind {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::Fp32 => Self::Float,
+            Precision::Bf16 => Self::BFloat16,
+        }
     }
 }

@@ -1,10 +1,12 @@
 //! The extension module `pixelrs._native`, and the only code that knows of Python.
-//! Arrays cross through NumPy's array interface, and options as JSON.
 
-mod arrays;
 mod boundary;
+mod checkpoint;
+mod functional;
 mod models;
+mod options;
 mod recorder;
+mod tensors;
 mod training;
 
 use pyo3::prelude::*;
@@ -25,12 +27,13 @@ fn compile_kernels(py: Python, capability: i32) -> PyResult<Vec<(Vec<u8>, String
 #[pymodule]
 fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // Panics reach Python as exceptions, so they need not print. This hook is the extension's own.
-    std::panic::set_hook(Box::new(|_| {}));
+    crate::backend::panics::note_places();
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CPU_HAS_BF16", crate::backend::simd::InstructionSet::best(tch::Kind::BFloat16).is_some())?;
     module.add_function(wrap_pyfunction!(use_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
-    module.add_class::<models::Checkpoint>()?;
+    module.add_class::<checkpoint::Checkpoint>()?;
+    module.add_class::<functional::Functional>()?;
     module.add_class::<models::PixelCnn>()?;
     module.add_class::<models::Autoencoder>()?;
     module.add_class::<models::TextEncoder>()?;

@@ -1,180 +1,145 @@
-//! Checkpoints and trained models. Their weights never change, so models share a checkpoint's tensors.
+//! Trained models, whose weights never change.
 
 use std::cell::OnceCell;
-use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use tch::{Kind, Tensor};
+use serde::Deserialize;
 
-use super::arrays::{Array, Exported};
-use super::boundary::{Guarded, detached, device, precision, with_progress};
+use super::boundary::{Guarded, Precision, detached, with_progress};
+use super::checkpoint::Checkpoint;
+use super::options::{Plain, Typed};
 use super::recorder::recorder;
+use super::tensors::PyTensor;
+use super::training::GivenColumn;
+use crate::error::Result;
 use crate::features::FeatureNetwork;
-use crate::model::{Model, Network};
+use crate::model::Model;
 use crate::pixelcnn::conditioning::Conditions;
 use crate::sample::{self, Sampler, SamplingOptions};
 use crate::stackgan::recipe::Scale;
-use crate::{checkpoint, pixelcnn, stackgan, text};
+use crate::{pixelcnn, stackgan, text};
 
-#[pyclass(frozen)]
-pub struct Checkpoint(pub Guarded<checkpoint::Checkpoint>);
-
-impl From<checkpoint::Checkpoint> for Checkpoint {
-    fn from(checkpoint: checkpoint::Checkpoint) -> Self {
-        Self(Guarded::new(checkpoint))
-    }
-}
-
-impl Checkpoint {
-    fn model<N: Network + Send>(&self, py: Python, cuda: Option<usize>) -> PyResult<Model<N>>
-    where
-        N::Config: Send,
-    {
-        detached(py, || Model::from_checkpoint(&self.0.lock(), device(cuda)))
-    }
-}
-
-#[pymethods]
-impl Checkpoint {
-    #[new]
-    fn new(py: Python, kind: &str, config: &str, arrays: BTreeMap<String, Array>) -> PyResult<Self> {
-        detached(py, || {
-            let tensors =
-                arrays.iter().map(|(name, array)| (name.clone(), array.tensor().to_kind(Kind::Float).copy())).collect();
-            Ok(checkpoint::Checkpoint::new(kind, &serde_json::from_str::<serde_json::Value>(config)?, tensors).into())
-        })
-    }
-
-    #[staticmethod]
-    fn load(py: Python, path: PathBuf) -> PyResult<Self> {
-        detached(py, || Ok(checkpoint::Checkpoint::load(&path)?.into()))
-    }
-
-    fn save(&self, py: Python, path: PathBuf, history: &str) -> PyResult<()> {
-        detached(py, || self.0.lock().save(&path, &serde_json::from_str(history)?))
-    }
-
-    fn kind(&self, py: Python) -> PyResult<String> {
-        detached(py, || Ok(self.0.lock().kind.clone()))
-    }
-
-    /// The kind, the configuration and history as JSON, and the number of stored values.
-    fn describe(&self, py: Python) -> PyResult<(String, String, String, usize)> {
-        detached(py, || {
-            let stored = self.0.lock();
-            Ok((
-                stored.kind.clone(),
-                stored.config.to_string(),
-                stored.history.to_string(),
-                stored.tensors.values().map(Tensor::numel).sum(),
-            ))
-        })
-    }
-
-    /// Copies of the tensors.
-    fn arrays(&self, py: Python) -> PyResult<BTreeMap<String, Exported>> {
-        detached(py, || {
-            Ok(self.0.lock().tensors.iter().map(|(name, tensor)| (name.clone(), tensor.copy().into())).collect())
-        })
-    }
-}
-
-#[derive(FromPyObject)]
-pub enum GivenConditions {
-    Values(Array),
-    Captions(Vec<String>),
-}
-
-pub fn conditions(given: &Option<GivenConditions>) -> Conditions {
+pub fn conditions(given: Option<GivenColumn>) -> Conditions {
     match given {
         None => Conditions::None,
-        Some(GivenConditions::Values(values)) => Conditions::Values(values.tensor()),
-        Some(GivenConditions::Captions(captions)) => Conditions::Captions(captions.clone()),
+        Some(GivenColumn::Tensor(values)) => Conditions::Values(values.0),
+        Some(GivenColumn::Texts(captions)) => Conditions::Captions(captions),
     }
 }
 
-/// The native, the tensor and the persistent sampler are each lowered on first use.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Backend {
+    #[default]
+    Native,
+    Tensor,
+    Kernel,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PixelCnnRequest {
+    count: i64,
+    seed: u64,
+    temperature: f64,
+    top_k: Option<i64>,
+    #[serde(default)]
+    backend: Backend,
+}
+
+struct WithSamplers {
+    network: pixelcnn::PixelCnn,
+    /// By `Backend`. Each is lowered on first use.
+    samplers: [OnceCell<Sampler>; 3],
+}
+
+impl WithSamplers {
+    fn sampler(&self, backend: Backend) -> Result<&Sampler> {
+        let network = &self.network;
+        let cell = &self.samplers[backend as usize];
+        if let Some(sampler) = cell.get() {
+            return Ok(sampler);
+        }
+        let sampler = match backend {
+            Backend::Native => Sampler::native(network),
+            Backend::Tensor => Sampler::on(network, None),
+            Backend::Kernel => Sampler::persistent(network, sample::persistent::on_gpu(network.graph.device)?)?,
+        };
+        Ok(cell.get_or_init(|| sampler))
+    }
+}
+
 #[pyclass(frozen)]
-pub struct PixelCnn(Guarded<(pixelcnn::PixelCnn, [OnceCell<Sampler>; 3])>);
+pub struct PixelCnn(Guarded<WithSamplers>);
 
 #[pymethods]
 impl PixelCnn {
     #[new]
     fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
-        Ok(Self(Guarded::new((checkpoint.model(py, cuda)?.network, Default::default()))))
+        let network = checkpoint.model(py, cuda)?.network;
+        Ok(Self(Guarded::new(WithSamplers { network, samplers: Default::default() })))
     }
 
-    #[allow(clippy::too_many_arguments)]
+    /// Refuses an option of the wrong type, before any data is read.
+    #[staticmethod]
+    fn check_options(_options: Typed<pixelcnn::recipe::Options>) {}
+
+    /// `known` is images, and the mask of the values to keep.
+    #[pyo3(signature = (request, *, given=None, known=None, graphs=None, report=None))]
     fn sample(
         &self,
         py: Python,
-        count: i64,
-        given: Option<GivenConditions>,
-        known: Option<(Array, Array)>,
-        drawing: (f64, Option<i64>),
-        seed: u64,
-        backend: &str,
+        request: Typed<PixelCnnRequest>,
+        given: Option<GivenColumn>,
+        known: Option<(PyTensor, PyTensor)>,
         graphs: Option<Py<PyAny>>,
-        report: Py<PyAny>,
-    ) -> PyResult<Exported> {
-        with_progress(py, &report, |progress| {
-            let (model, samplers) = &*self.0.lock();
-            let sampler = match backend {
-                "native" => samplers[0].get_or_init(|| Sampler::native(model)),
-                "tensor" => samplers[1].get_or_init(|| Sampler::on(model, None)),
-                _ => match samplers[2].get() {
-                    Some(sampler) => sampler,
-                    None => {
-                        let sampler = Sampler::persistent(model, sample::persistent::on_gpu(model.graph.device)?)?;
-                        samplers[2].get_or_init(|| sampler)
-                    }
-                },
-            };
-            let recorder = &|| recorder(graphs.as_ref().map(|graphs| Python::attach(|py| graphs.clone_ref(py))));
-            let known = known.as_ref().map(|(images, mask)| (images.tensor(), mask.tensor()));
-            let (conditions, known) = (&conditions(&given), known.as_ref().map(|(images, mask)| (images, mask)));
+        report: Option<Py<PyAny>>,
+    ) -> PyResult<PyTensor> {
+        let PixelCnnRequest { count, seed, temperature, top_k, backend } = request.0;
+        with_progress(py, report, move |progress| {
+            let model = self.0.lock();
             let request = sample::Request {
                 count,
                 seed,
-                drawing: SamplingOptions::new(drawing.0, drawing.1)?,
-                conditions,
-                known,
-                recorder,
+                options: SamplingOptions::new(temperature, top_k)?,
+                conditions: &conditions(given),
+                known: known.as_ref().map(|(images, mask)| (&images.0, &mask.0)),
+                recorder: &|| recorder(graphs.as_ref().map(|graphs| Python::attach(|py| graphs.clone_ref(py)))),
             };
-            Ok(sampler.sample(model, &request, progress)?.into())
+            model.sampler(backend)?.sample(&model.network, &request, progress).map(PyTensor)
         })
     }
 
-    fn log_prob(
+    #[pyo3(signature = (images, given, *, detail, report=None))]
+    fn score(
         &self,
         py: Python,
-        images: Array,
-        given: Option<GivenConditions>,
-        per_pixel: bool,
-        report: Py<PyAny>,
-    ) -> PyResult<Exported> {
-        with_progress(py, &report, |progress| {
-            Ok(self.0.lock().0.log_prob(&images.tensor(), &conditions(&given), per_pixel, progress)?.into())
+        images: PyTensor,
+        given: Option<GivenColumn>,
+        detail: Typed<pixelcnn::Detail>,
+        report: Option<Py<PyAny>>,
+    ) -> PyResult<PyTensor> {
+        with_progress(py, report, move |progress| {
+            self.0.lock().network.score(&images.0, &conditions(given), detail.0, progress).map(PyTensor)
         })
     }
 
     /// Refuses a caption of which no word is known.
     fn check_captions(&self, py: Python, captions: Vec<String>) -> PyResult<()> {
-        detached(py, || self.0.lock().0.conditioner.text.iter().try_for_each(|text| text.check(&captions)))
+        detached(py, || self.0.lock().network.conditioner.text.iter().try_for_each(|text| text.check(&captions)))
     }
 
     fn receptive_field(&self, py: Python, y: i64, x: i64) -> PyResult<Vec<(i64, i64)>> {
         detached(py, || {
-            let model = &self.0.lock().0;
-            Ok(Vec::from_iter(model.graph.receptive_field((y, x), model.config.width)))
+            let network = &self.0.lock().network;
+            Ok(Vec::from_iter(network.graph.receptive_field((y, x), network.config.width)))
         })
     }
 
     /// The uniform numbers that `sample` draws with.
     #[staticmethod]
-    fn noise(py: Python, seed: u64, count: i64, shape: [i64; 3]) -> PyResult<Exported> {
-        detached(py, || Ok(sample::noise(seed, 0..count, shape).into()))
+    fn noise(py: Python, seed: u64, count: i64, shape: [i64; 3]) -> PyResult<PyTensor> {
+        detached(py, || Ok(PyTensor(sample::noise(seed, 0..count, shape))))
     }
 }
 
@@ -188,12 +153,12 @@ impl Autoencoder {
         Ok(Self(Guarded::new(checkpoint.model(py, cuda)?)))
     }
 
-    fn encode(&self, py: Python, images: Array, report: Py<PyAny>) -> PyResult<Exported> {
-        with_progress(py, &report, |progress| Ok(self.0.lock().network.encode(&images.tensor(), progress)?.into()))
+    fn encode(&self, py: Python, images: PyTensor, report: Option<Py<PyAny>>) -> PyResult<PyTensor> {
+        with_progress(py, report, move |progress| self.0.lock().network.encode(&images.0, progress).map(PyTensor))
     }
 
-    fn decode(&self, py: Python, codes: Array, report: Py<PyAny>) -> PyResult<Exported> {
-        with_progress(py, &report, |progress| Ok(self.0.lock().network.decode(&codes.tensor(), progress)?.into()))
+    fn decode(&self, py: Python, codes: PyTensor, report: Option<Py<PyAny>>) -> PyResult<PyTensor> {
+        with_progress(py, report, move |progress| self.0.lock().network.decode(&codes.0, progress).map(PyTensor))
     }
 
     fn decoder(&self, py: Python) -> PyResult<Option<Checkpoint>> {
@@ -211,6 +176,12 @@ impl TextEncoder {
         Ok(Self(Guarded::new(checkpoint.model(py, cuda)?)))
     }
 
+    /// The architecture that a call with these options trains.
+    #[staticmethod]
+    fn arch_for(options: Typed<text::objective::Options>) -> Plain {
+        Plain::of(&options.0.arch())
+    }
+
     /// Of all the words of `captions`.
     fn unknown_share(&self, py: Python, captions: Vec<String>) -> PyResult<f64> {
         detached(py, || Ok(self.0.lock().config.vocabulary.unknown_share(&captions)))
@@ -221,26 +192,38 @@ impl TextEncoder {
     }
 
     /// With `checked`, a caption of which no word is known is an error.
+    #[pyo3(signature = (captions, *, checked, precision, report))]
     fn embed(
         &self,
         py: Python,
         captions: Vec<String>,
         checked: bool,
-        kind: &str,
-        report: Py<PyAny>,
-    ) -> PyResult<Exported> {
-        with_progress(py, &report, |progress| {
+        precision: Typed<Precision>,
+        report: Option<Py<PyAny>>,
+    ) -> PyResult<PyTensor> {
+        with_progress(py, report, |progress| {
             let encoder = &self.0.lock().network;
-            encoder.check(if checked { &captions } else { &[] })?;
-            Ok(encoder.embed(&captions, precision(kind)?, progress)?.into())
+            if checked {
+                encoder.check(&captions)?;
+            }
+            encoder.embed(&captions, precision.0.into(), progress).map(PyTensor::on_cpu)
         })
     }
 }
 
 #[derive(FromPyObject)]
 enum GivenNoise {
+    Values(PyTensor),
     Seed(u64),
-    Values(Array),
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StackGanRequest {
+    each: i64,
+    truncation: f64,
+    stage: i64,
+    precision: Precision,
 }
 
 #[pyclass(frozen)]
@@ -257,33 +240,29 @@ impl StackGan {
         detached(py, || Ok(self.0.lock().text_encoder().map(Checkpoint::from)))
     }
 
-    #[allow(clippy::too_many_arguments)]
+    #[pyo3(signature = (request, *, conditions, noise, report))]
     fn sample(
         &self,
         py: Python,
-        conditions: Option<Array>,
-        each: i64,
+        request: Typed<StackGanRequest>,
+        conditions: Option<PyTensor>,
         noise: GivenNoise,
-        truncation: f64,
-        stage: i64,
-        kind: &str,
-        report: Py<PyAny>,
-    ) -> PyResult<Exported> {
-        with_progress(py, &report, |progress| {
-            let conditions = conditions.as_ref().map(Array::tensor);
-            let noise = match &noise {
-                GivenNoise::Seed(seed) => stackgan::Noise::Seed(*seed),
-                GivenNoise::Values(values) => stackgan::Noise::Given(values.tensor()),
+        report: Option<Py<PyAny>>,
+    ) -> PyResult<PyTensor> {
+        let StackGanRequest { each, truncation, stage, precision } = request.0;
+        with_progress(py, report, move |progress| {
+            let noise = match noise {
+                GivenNoise::Seed(seed) => stackgan::Noise::Seed(seed),
+                GivenNoise::Values(values) => stackgan::Noise::Given(values.0),
             };
-            let precision = precision(kind)?;
-            let request =
-                stackgan::Request { conditions: conditions.as_ref(), each, noise, truncation, stage, precision };
-            Ok(self.0.lock().sample(&request, progress)?.into())
+            let conditions = conditions.as_ref().map(|conditions| &conditions.0);
+            let request = stackgan::Request { conditions, each, noise, truncation, stage, precision: precision.into() };
+            self.0.lock().sample(&request, progress).map(PyTensor)
         })
     }
 
-    fn condition(&self, py: Python, conditions: Array) -> PyResult<[Exported; 2]> {
-        detached(py, || Ok(self.0.lock().condition(&conditions.tensor())?.map(Exported::from)))
+    fn condition(&self, py: Python, conditions: PyTensor) -> PyResult<[PyTensor; 2]> {
+        detached(py, move || Ok(self.0.lock().condition(&conditions.0)?.map(PyTensor::on_cpu)))
     }
 
     /// Each stage's height and width, and the length of one image's noise.
@@ -294,28 +273,28 @@ impl StackGan {
         })
     }
 
-    /// Refuses a size that the recipe, or the generator to start from, cannot draw.
+    /// The generator's options as a call would settle them, and its sketch's size. Refuses those that cannot be.
     #[staticmethod]
-    fn check_options(py: Python, options: &str, start: Option<&Checkpoint>) -> PyResult<()> {
+    fn resolve(
+        py: Python,
+        options: Typed<stackgan::recipe::Options>,
+        start: Option<&Checkpoint>,
+    ) -> PyResult<(Plain, [i64; 2])> {
         detached(py, || {
-            let earlier = start.map(|start| serde_json::from_value(start.0.lock().config.clone())).transpose()?;
-            stackgan::start::config_for(&serde_json::from_str(options)?, Scale::Small, earlier.as_ref())?.check_size()
+            let earlier = start.map(|start| serde_json::from_value(start.shared().config)).transpose()?;
+            let config = stackgan::start::config_for(&options.0, Scale::Small, earlier.as_ref())?;
+            Ok((Plain::of(&options.0.with_network(&config)), config.sizes()[0]))
         })
     }
 
     #[staticmethod]
     fn check_features(py: Python, features: &Checkpoint) -> PyResult<()> {
-        detached(py, || FeatureNetwork::new(features.0.lock().tensors_under(""), tch::Device::Cpu).map(drop))
-    }
-
-    #[staticmethod]
-    fn sketch_size(py: Python, options: &str) -> PyResult<[i64; 2]> {
-        detached(py, || Ok(serde_json::from_str::<stackgan::recipe::Options>(options)?.config(Scale::Small).sizes()[0]))
+        detached(py, || FeatureNetwork::new(features.shared().tensors, tch::Device::Cpu).map(drop))
     }
 
     /// The normal numbers that `sample` draws with.
     #[staticmethod]
-    fn noise(py: Python, seed: u64, count: i64, size: i64) -> PyResult<Exported> {
-        detached(py, || Ok(stackgan::noise(seed, 0..count, size).into()))
+    fn noise(py: Python, seed: u64, count: i64, size: i64) -> PyResult<PyTensor> {
+        detached(py, || Ok(PyTensor(stackgan::noise(seed, 0..count, size))))
     }
 }

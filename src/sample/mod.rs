@@ -49,7 +49,7 @@ impl SamplingOptions {
 pub struct Request<'a> {
     pub count: i64,
     pub seed: u64,
-    pub drawing: SamplingOptions,
+    pub options: SamplingOptions,
     pub conditions: &'a Conditions,
     /// Images, and a mask of the sub-pixels to keep. Each has one entry for all images, or one each.
     pub known: Option<(&'a Tensor, &'a Tensor)>,
@@ -115,7 +115,8 @@ impl Sampler {
         mut progress: impl FnMut(f64) -> Result<()>,
     ) -> Result<Tensor> {
         let _guard = tch::no_grad_guard();
-        let (plan, count) = (&self.plan, request.count);
+        let plan = &self.plan;
+        let count = request.count;
         let shape = [plan.height, plan.width, plan.colours].map(|size| size as i64);
         ensure_returnable(count, shape.iter().product())?;
         ensure!(
@@ -150,12 +151,13 @@ impl Sampler {
         let size = (count as usize).div_ceil((count as usize).div_ceil(most));
         for start in (0..count).step_by(size) {
             let length = (size as i64).min(count - start);
-            let (batch, drawing) = (batch(start..start + length)?, request.drawing);
+            let batch = batch(start..start + length)?;
+            let options = request.options;
             let progress = &mut |share: f64| progress((start as f64 + share * length as f64) / count as f64);
             result.narrow(0, start, length).copy_(&match &self.backend {
-                Backend::Native(native) => native.sample(plan, batch, drawing, progress),
-                Backend::Tensor => tensor::sample(plan, batch, drawing, (request.recorder)(), progress),
-                Backend::Persistent(kernel) => kernel.sample(plan, batch, drawing, progress),
+                Backend::Native(native) => native.sample(plan, batch, options, progress),
+                Backend::Tensor => tensor::sample(plan, batch, options, (request.recorder)(), progress),
+                Backend::Persistent(kernel) => kernel.sample(plan, batch, options, progress),
             }?);
         }
         Ok(result)

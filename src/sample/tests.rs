@@ -68,7 +68,7 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let request = Request {
             count: IMAGES,
             seed: case,
-            drawing,
+            options: drawing,
             conditions: &conditions,
             known: Some((&given, &known)),
             recorder: &|| None,
@@ -121,7 +121,7 @@ fn an_error_from_the_progress_callback_stops_sampling() {
     let request = Request {
         count: IMAGES,
         seed: 0,
-        drawing: SamplingOptions::new(1.0, None).unwrap(),
+        options: SamplingOptions::new(1.0, None).unwrap(),
         conditions: &conditions,
         known: None,
         recorder: &|| None,

@@ -1,10 +1,12 @@
 //! Conditioning Augmentation: the condition is drawn from a normal distribution that the caption's embedding sets,
 //! so that a few captions cover a smooth region.
 
+use serde::{Deserialize, Serialize};
 use tch::Tensor;
 
 use super::config::Config;
-use crate::error::Result;
+use crate::error::{Result, ensure_within};
+use crate::model::Network;
 use crate::nn::dense::Linear;
 use crate::nn::params::{Init, Scope};
 use crate::nn::{Activation, activate};
@@ -22,8 +24,31 @@ pub struct Condition {
     log_variance: Option<Tensor>,
 }
 
+/// Of the layer on its own, outside any generator.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sizes {
+    inputs: i64,
+    outputs: i64,
+}
+
+impl Network for Augmentation {
+    const KIND: &str = "conditioning-augmentation";
+    type Config = Sizes;
+
+    fn new(&Sizes { inputs, outputs }: &Sizes, scope: &Scope) -> Result<Self> {
+        ensure_within("inputs", inputs, 1, 65_536)?;
+        ensure_within("outputs", outputs, 1, 65_536)?;
+        Ok(Self { linear: Linear::new(scope, inputs, 2 * outputs)?, activation: Activation::Identity, is_on: true })
+    }
+}
+
 impl Augmentation {
-    pub fn new(scope: &Scope, config: &Config, embedding: i64, init: Init) -> Result<Self> {
+    pub fn inputs(&self) -> i64 {
+        self.linear.weight.size()[0]
+    }
+
+    pub fn of_generator(scope: &Scope, config: &Config, embedding: i64, init: Init) -> Result<Self> {
         let activation = config.condition_activation;
         let linear = Linear::with_init(scope, embedding, 2 * config.condition * activation.halves(), init)?;
         Ok(Self { linear, activation, is_on: config.augment })

@@ -192,6 +192,24 @@ impl Config {
         self.size.sides().map(|side| (side + growth - 1) / growth)
     }
 
+    /// Negative ones count from the end.
+    pub fn stage_index(&self, stage: i64) -> Result<usize> {
+        let count = self.halvings().len() as i64;
+        ensure_within("stage", stage, -count, count - 1)?;
+        Ok(stage.rem_euclid(count) as usize)
+    }
+
+    pub fn check_noise(&self, noise: &Tensor, count: i64) -> Result<()> {
+        let wanted = [count, self.noise_size()];
+        ensure!(
+            noise.size() == wanted,
+            "noise must have shape {wanted:?}, a row for each image, not {:?}",
+            noise.size()
+        );
+        ensure!(noise.isfinite().all().int64_value(&[]) == 1, "the noise holds NaN or infinity");
+        Ok(())
+    }
+
     /// Normal values that one image takes: z, then Conditioning Augmentation's for up to two stages.
     pub fn noise_size(&self) -> i64 {
         self.noise + 2 * self.condition

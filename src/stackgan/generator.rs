@@ -106,7 +106,7 @@ impl Stage {
         let ups = widths.windows(2).map(|pair| block(Shape::Up, pair[0], pair[1]));
         Ok(Self {
             augmentation: augmentation
-                .map(|size| Augmentation::new(&scope.at("augmentation"), config, size, weight_init(config)))
+                .map(|size| Augmentation::of_generator(&scope.at("augmentation"), config, size, weight_init(config)))
                 .transpose()?,
             encoder: series(&scope.at("encoder"), encoder)?,
             joint: joint.map(|joint| Conv::new(&scope.at("joint"), joint)).transpose()?,

@@ -13,7 +13,7 @@ mod views;
 use tch::{Device, Kind, Tensor};
 
 use crate::checkpoint::Checkpoint;
-use crate::error::{Result, ensure, ensure_returnable, ensure_within, invalid};
+use crate::error::{Result, ensure, ensure_returnable, invalid};
 use crate::model::{Model, Network};
 use crate::nn::Mode;
 use crate::random::{self, Purpose};
@@ -72,20 +72,15 @@ impl Model<Generator> {
         let &Request { conditions, each, truncation, stage, precision, .. } = request;
         let device = self.params.device;
         let sizes = self.config.sizes();
-        ensure_within("stage", stage, -(sizes.len() as i64), sizes.len() as i64 - 1)?;
+        ensure!(truncation.is_finite() && truncation >= 0.0, "truncation must be 0 or more, not {truncation}");
         self.config.text.check(conditions)?;
-        let stage = stage.rem_euclid(sizes.len() as i64) as usize;
+        let stage = self.config.stage_index(stage)?;
         let [height, width] = sizes[stage];
         let count = conditions.map_or(1, |all| all.size()[0]).saturating_mul(each);
         ensure_returnable(count, height * width * 3)?;
         let noise_size = self.config.noise_size();
         if let Noise::Given(given) = &request.noise {
-            ensure!(
-                given.size() == [count, noise_size],
-                "noise must have shape [{count}, {noise_size}], a row for each image, not {:?}",
-                given.size()
-            );
-            ensure!(given.isfinite().all().int64_value(&[]) == 1, "the noise holds NaN or infinity");
+            self.config.check_noise(given, count)?;
         }
 
         let result = Tensor::empty([count, height, width, 3], (Kind::Uint8, Device::Cpu));

@@ -1,5 +1,6 @@
 //! The adversarial step: the generator runs once, then the discriminators learn, then the generator.
 
+use serde_json::Value;
 use tch::{Kind, Tensor};
 
 use super::colour;
@@ -7,7 +8,7 @@ use super::config::{Arch, Config, Text};
 use super::discriminator::{Captions, Discriminator, Pixels, Projected, Published};
 use super::generator::{Drawn, Generator, Stages};
 use super::recipe::{self, Options, Training};
-use super::start::Start;
+use super::start;
 use super::views::{self, View};
 use crate::backend::replay::{Inputs, upload, upload_all};
 use crate::checkpoint::Checkpoint;
@@ -20,22 +21,12 @@ use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
 use crate::train::images::Examples;
-use crate::train::{Objective, Recipe, Run, Step, TrainingPlan};
+use crate::train::{Job, Objective, Recipe, Run, Step, TrainingPlan};
 
 /// Real images whose features set the scale of a projected discriminator's inputs.
 const CALIBRATION_IMAGES: i64 = 32;
 /// The share of the KL term that a full handicap takes away, so that more of the caption gets through.
 const DIVERGENCE_RELIEF: f64 = 0.7;
-
-/// What the generator learns from.
-pub struct Dataset<'a> {
-    /// Uint8 RGB, at least as large as the generator draws. Each step crops them at random.
-    pub images: &'a Tensor,
-    /// Every caption's embedding `[captions, D]`, or every image's class index `[N]`.
-    pub conditions: Option<&'a Tensor>,
-    /// How many of those each image owns.
-    pub counts: &'a [i64],
-}
 
 pub struct Adversarial {
     model: Model<Generator>,
@@ -53,34 +44,32 @@ pub struct Adversarial {
 }
 
 impl Adversarial {
-    pub fn new(
-        options: &Options,
-        start: &Start,
-        data: &Dataset,
-        features: Option<FeatureNetwork>,
-        run: &Run,
-    ) -> Result<Self> {
-        let model = start.build(options, recipe::scale(data.images.size()[0] as usize, run), run)?;
+    /// The images are uint8 RGB, at least as large as the generator draws; each step crops them at random. The column
+    /// "conditions" holds every caption's embedding `[captions, D]`, or every image's class index `[N]`.
+    pub fn new(options: Options, job: &Job) -> Result<Self> {
+        let Job { run, data, .. } = job;
+        let photographs = data.images()?;
+        let count = photographs.size()[0];
+        let model = start::generator(&options, recipe::scale(count as usize, run), job)?;
         let config = &model.config;
-        data.check(config)?;
-        ensure!(
-            config.recipe == Recipe::Fast || (options.matching_weight.is_none() && features.is_none()),
-            "only the fast recipe has a matching_weight and features"
-        );
-        let count = data.images.size()[0];
+        check_images(photographs, config)?;
+        config.text.check(data.tensor("conditions"))?;
+        ensure!(config.recipe == Recipe::Fast || job.features.is_none(), "only recipe=\"fast\" has features");
+        let features = job.features.as_ref().map(|weights| FeatureNetwork::new(weights.tensors_under(""), run.device));
+        let features = features.transpose()?;
         let mut conditions = None;
-        if let Some((standardiser, values)) = model.network.standardiser.as_ref().zip(data.conditions) {
-            match &start.text {
+        if let Some((standardiser, values)) = model.network.standardiser.as_ref().zip(data.tensor("conditions")) {
+            match &options.text {
                 Some(Text::Classes { labels }) => standardiser.fit_one_hot(labels.len()),
                 Some(_) => standardiser.fit(values, true),
                 None => {}
             }
-            let ownership = Ownership::new(data.counts, count, values.size()[0] as usize)?;
+            let ownership = Ownership::new(&data.counts()?, count, values.size()[0] as usize)?;
             conditions = Some((Examples::new(values, run.device), ownership));
         }
 
-        let images = Examples::new(data.images, run.device);
-        let training = recipe::training(config, options, features.is_some(), images.count(), run);
+        let images = Examples::new(photographs, run.device);
+        let training = recipe::training(config, &options, features.is_some(), images.count(), run);
         let views = views::of(config);
         let examples: Vec<_> =
             views.iter().map(|view| Some(real_features(view, &images, features.as_ref()?, run))).collect();
@@ -107,7 +96,7 @@ impl Adversarial {
     }
 
     /// One caption for each image of `batch`, the noise, and the corners of any windows.
-    fn draw_prompts(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+    fn random_prompts(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let count = batch.size()[0];
         let mut inputs = Inputs::new();
         if let Some((all, ownership)) = &self.conditions {
@@ -121,7 +110,7 @@ impl Adversarial {
         inputs
     }
 
-    /// The standardised embeddings of `draw_prompts`, and one image for each view.
+    /// The standardised embeddings of `random_prompts`, and one image for each view.
     fn generate(&self, generator: &Generator, inputs: &Inputs, mode: Mode) -> (Option<Tensor>, Drawn) {
         let embeddings =
             self.conditions.as_ref().and_then(|(all, _)| generator.standardised(&all.rows(&inputs["captions"])));
@@ -147,17 +136,15 @@ impl Adversarial {
     }
 }
 
-impl Dataset<'_> {
-    fn check(&self, config: &Config) -> Result<()> {
-        let [height, width] = config.size.sides();
-        let fits = matches!(self.images.size()[..], [_, rows, columns, 3] if rows >= height && columns >= width);
-        ensure!(
-            fits && self.images.kind() == Kind::Uint8,
-            "StackGAN trains on 8-bit RGB images of at least {} pixels a side",
-            config.size
-        );
-        config.text.check(self.conditions)
-    }
+fn check_images(images: &Tensor, config: &Config) -> Result<()> {
+    let [height, width] = config.size.sides();
+    let fits = matches!(images.size()[..], [_, rows, columns, 3] if rows >= height && columns >= width);
+    ensure!(
+        fits && images.kind() == Kind::Uint8,
+        "StackGAN trains on 8-bit RGB images of at least {} pixels a side",
+        config.size
+    );
+    Ok(())
 }
 
 fn real_features(view: &View, images: &Examples, network: &FeatureNetwork, run: &Run) -> Vec<Tensor> {
@@ -195,7 +182,18 @@ impl Objective for Adversarial {
         self.training.plan
     }
 
-    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+    fn resolved_options(&self) -> Result<Value> {
+        let config = &self.model.config;
+        let settled = Options {
+            flip: Some(self.training.flip),
+            colour_consistency: Some(self.training.colour_consistency),
+            matching_weight: (config.recipe == Recipe::Fast).then_some(self.training.matching_weight),
+            ..Options::default()
+        };
+        Ok(serde_json::to_value(settled.with_network(config))?)
+    }
+
+    fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let count = batch.size()[0];
         // Whole views share one crop, so that a real image is the same picture at each size.
         let shared = self.images.random_crops(count, self.model.config.size.sides(), self.training.flip, rng);
@@ -204,7 +202,7 @@ impl Objective for Adversarial {
             false => shared.shallow_clone(),
         };
         let crops: Vec<Tensor> = self.views.iter().map(crop).collect();
-        let mut inputs = self.draw_prompts(batch, rng);
+        let mut inputs = self.random_prompts(batch, rng);
         inputs.extend([("images", self.images.pick(batch)), ("crops", Tensor::stack(&crops, 0))]);
         if self.features.is_some() {
             let shifts: Vec<Tensor> = self.views.iter().map(|view| view.random_shifts(count, rng)).collect();
@@ -277,7 +275,7 @@ impl Objective for Adversarial {
         for pass in 0..256u64.div_ceil(batch_size) {
             let rng = &mut random::stream(self.run.seed, Purpose::Calibration, pass);
             let batch = random::integers(rng, batch_size as i64, self.images.count() as i64);
-            let inputs = upload_all(&self.draw_prompts(&batch, rng), self.run.device);
+            let inputs = upload_all(&self.random_prompts(&batch, rng), self.run.device);
             self.generate(&model.network, &inputs, Mode::calibration(self.run.precision, pass));
         }
         Ok(model.checkpoint())

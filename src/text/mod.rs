@@ -112,6 +112,12 @@ impl TextEncoder {
         Tensor::from_slice(&padded.collect::<Vec<_>>()).view([captions.len() as i64, -1])
     }
 
+    /// `padded`, on the encoder's device.
+    pub fn tokens_of(&self, captions: &[String]) -> Result<Tensor> {
+        let encoded = self.encode(captions)?;
+        Ok(self.padded(&encoded.iter().map(Vec::as_slice).collect::<Vec<_>>()).to_device(self.tokens.device()))
+    }
+
     /// `[N, size]`, before normalisation, from `padded` tokens on the encoder's device.
     pub fn forward(&self, tokens: &Tensor, precision: Kind) -> Tensor {
         match &self.body {
@@ -128,7 +134,8 @@ impl TextEncoder {
         mut progress: impl FnMut(f64) -> Result<()>,
     ) -> Result<Tensor> {
         let _guard = tch::no_grad_guard();
-        let (encoded, device) = (self.encode(captions)?, self.tokens.device());
+        let encoded = self.encode(captions)?;
+        let device = self.tokens.device();
         // Captions of like length go together, which saves padding.
         let mut order: Vec<usize> = (0..captions.len()).collect();
         order.sort_by_key(|&index| encoded[index].len());

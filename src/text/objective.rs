@@ -5,7 +5,8 @@
 //! every word that tells images apart. One of the two is cut short, as people's prompts are.
 
 use rand::Rng;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tch::{Kind, Tensor};
 
 use super::captions::Ownership;
@@ -19,16 +20,17 @@ use crate::nn::{self, pyramid::Downsampler};
 use crate::optim::{Optimiser, Schedule, Settings};
 use crate::random::Stream;
 use crate::train::images::{Examples, crop_and_flip, scaled};
-use crate::train::{Budget, Objective, Recipe, Run, Step, TrainingPlan};
+use crate::train::{Budget, Job, Objective, Recipe, Run, Step, TrainingPlan, refuse_changes};
 
 /// The least share of its words that a shortened caption keeps, on average.
 const LEAST_KEPT: f64 = 0.3;
 
-#[derive(Deserialize)]
+/// An absent value is the recipe's to choose.
+#[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct Options {
-    arch: Arch,
-    recipe: Recipe,
+    arch: Option<Arch>,
+    recipe: Option<Recipe>,
     layers: Option<i64>,
 }
 
@@ -66,9 +68,18 @@ pub struct JointEmbedding {
 }
 
 impl Options {
+    fn of(config: &Config, recipe: Option<Recipe>) -> Self {
+        Self { arch: Some(config.arch), recipe, layers: Some(config.recurrent_layers) }
+    }
+
+    pub fn arch(&self) -> Arch {
+        let is_bag_enough = self.recipe.unwrap_or_default() == Recipe::Fast && self.layers.is_none();
+        self.arch.unwrap_or(if is_bag_enough { Arch::BagOfBigrams } else { Arch::CharCnnRnn })
+    }
+
     fn config(&self, captions: &[String]) -> Result<Config> {
-        let arch = self.arch;
-        let (widths, size) = match (arch, self.recipe) {
+        let arch = self.arch();
+        let (widths, size) = match (arch, self.recipe.unwrap_or_default()) {
             (Arch::BagOfBigrams, _) => ([64; 4], 64),
             (_, Recipe::Fast) => ([32, 64, 128, 128], 128),
             (_, Recipe::Paper) => ([128, if arch.by_word() { 512 } else { 384 }, 512, 512], 1024),
@@ -79,41 +90,35 @@ impl Options {
 }
 
 impl JointEmbedding {
-    /// `images` are small, about 38 pixels a side. Image `k` owns the next `counts[k]` captions.
-    /// Fine-tunes a copy of `start`, if there is one.
-    pub fn new(
-        options: Options,
-        images: &Tensor,
-        captions: &[String],
-        counts: &[i64],
-        start: Option<&Checkpoint>,
-        run: &Run,
-    ) -> Result<Self> {
-        let count = images.size()[0];
-        let ownership = Ownership::new(counts, count, captions.len())?;
+    /// The images are small, about 38 pixels a side, and the column "conditions" holds their captions.
+    pub fn new(options: Options, job: &Job) -> Result<Self> {
+        let Job { run, data, start, .. } = job;
+        let images = data.images()?;
+        let captions = data.texts("conditions").unwrap_or_default();
+        let examples = images.size()[0] as usize;
+        let ownership = Ownership::new(&data.counts()?, examples as i64, captions.len())?;
         let model = match start {
-            Some(start) => Model::<TextEncoder>::from_checkpoint(start, run.device)?.copy_with([])?,
+            Some(start) => Model::<TextEncoder>::to_fine_tune(start, run.device, |own| {
+                refuse_changes(&options, &Options::of(own, options.recipe))?;
+                Ok(own.clone())
+            })?,
             None => Model::new(options.config(captions)?, Source::Seed(run.seed), run.device)?,
         };
         let is_bag = model.config.arch == Arch::BagOfBigrams;
-        let recipe = if is_bag { Recipe::Fast } else { options.recipe };
+        let recipe = if is_bag { Recipe::Fast } else { options.recipe.unwrap_or_default() };
         let image_encoder = (!is_bag).then(|| ImageEncoder::new(images, model.config.size, run)).transpose()?;
-        let (batch_size, rate, steps) = match recipe {
-            Recipe::Fast if is_bag => (256, 6e-3, 1200),
-            Recipe::Fast => (64, 4e-3, 3000),
-            Recipe::Paper => (40, 7e-4, 20_000),
-        };
+        let plan = run.plan(match recipe {
+            Recipe::Fast if is_bag => TrainingPlan { examples, batch_size: 256, lr: 6e-3, budget: Budget::Steps(1200) },
+            Recipe::Fast => TrainingPlan { examples, batch_size: 64, lr: 4e-3, budget: Budget::Steps(3000) },
+            Recipe::Paper => TrainingPlan { examples, batch_size: 40, lr: 7e-4, budget: Budget::Steps(20_000) },
+        });
         let schedule = Schedule::Trapezoid { warm_up: 50, decay: 0.9 };
-        let settings = Settings {
-            decay: 0.05,
-            clip: Some(1.0),
-            ..Settings::adam(run.rate.unwrap_or(rate), [0.9, 0.99], schedule)
-        };
+        let settings = Settings { decay: 0.05, clip: Some(1.0), ..Settings::adam(plan.lr, [0.9, 0.99], schedule) };
         let image_params = image_encoder.iter().flat_map(|encoder| &encoder.params.entries);
         Ok(Self {
             optimiser: Optimiser::new(model.params.entries.iter().chain(image_params), settings),
             captions: model.network.encode(captions)?,
-            plan: run.plan(count as usize, batch_size, Budget::Steps(steps)),
+            plan,
             model,
             image_encoder,
             recipe,
@@ -142,7 +147,11 @@ impl Objective for JointEmbedding {
         self.plan
     }
 
-    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
+    fn resolved_options(&self) -> Result<Value> {
+        Ok(serde_json::to_value(Options::of(&self.model.config, Some(self.recipe)))?)
+    }
+
+    fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let mut inputs = Inputs::new();
         if let Some(ImageEncoder { images, crop, .. }) = &self.image_encoder {
             let flip = self.recipe == Recipe::Paper;

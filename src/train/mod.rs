@@ -2,12 +2,13 @@
 
 pub mod batches;
 pub mod images;
+mod job;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde::{Deserialize, Serialize};
-use tch::{Device, Kind, Tensor};
+use serde_json::Value;
+use tch::{Kind, Tensor};
 
 use crate::backend::replay::{Inputs, Recorder, Replay, upload_all};
 use crate::checkpoint::Checkpoint;
@@ -16,76 +17,17 @@ use crate::nn::params::{self, Params, Tensors};
 use crate::optim::{Optimiser, Progress};
 use crate::random::{self, Purpose, Stream};
 use batches::Batches;
+pub use job::{Budget, Column, Dataset, Job, Recipe, Run, Shard, TrainingPlan, refuse_changes};
 
 const STATE_KIND: &str = "training-state";
-
-/// What every trainer is told. An absent value is the recipe's to choose.
-#[derive(Clone, Copy)]
-pub struct Run {
-    pub seed: u64,
-    pub device: Device,
-    /// The type of activations. Weights and losses are f32.
-    pub precision: Kind,
-    pub batch_size: Option<usize>,
-    pub rate: Option<f64>,
-    pub budget: Option<Budget>,
-    pub shard: Shard,
-}
-
-/// This process's place among those that share each batch.
-#[derive(Clone, Copy, Deserialize)]
-pub struct Shard {
-    pub rank: usize,
-    pub count: usize,
-}
-
-impl Default for Shard {
-    fn default() -> Self {
-        Self { rank: 0, count: 1 }
-    }
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Budget {
-    Epochs(f64),
-    Steps(u64),
-    Minutes(f64),
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Recipe {
-    /// Whatever measures best.
-    Fast,
-    /// The published sizes, losses and schedule.
-    Paper,
-}
-
-/// What a recipe settles for the loop.
-#[derive(Clone, Copy, Serialize)]
-pub struct TrainingPlan {
-    pub examples: usize,
-    pub batch_size: usize,
-    pub budget: Budget,
-}
-
-impl Run {
-    /// The caller's choices, or else the recipe's.
-    pub fn plan(&self, examples: usize, batch_size: usize, budget: Budget) -> TrainingPlan {
-        TrainingPlan {
-            examples,
-            batch_size: self.batch_size.unwrap_or(batch_size * self.shard.count).min(examples).max(self.shard.count),
-            budget: self.budget.unwrap_or(budget),
-        }
-    }
-}
 
 /// A model, its data and its losses.
 pub trait Objective: Send {
     fn plan(&self) -> TrainingPlan;
+    /// The options with nothing left open. With them and a snapshot to start from, the same objective is built again.
+    fn resolved_options(&self) -> Result<Value>;
     /// The host's part of a step: all that is random about a `[B]` batch of examples' indices, on the CPU.
-    fn draw(&self, batch: &Tensor, rng: &mut Stream) -> Inputs;
+    fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs;
     /// The device's part: computes each loss from `step.inputs`, and hands it to `step.minimise`. It keeps the rules
     /// of `backend::replay`.
     fn step(&mut self, step: &mut Step);
@@ -96,7 +38,7 @@ pub trait Objective: Send {
 }
 
 pub struct Step<'a> {
-    /// What the objective drew, which depends on the seed and the step's number alone, and that number as "step".
+    /// The objective's random inputs, which depend on the seed and the step's number alone, and that number as "step".
     pub inputs: &'a Inputs,
     pub precision: Kind,
     totals: &'a mut BTreeMap<&'static str, Tensor>,
@@ -117,9 +59,9 @@ enum Action<'a> {
 impl Step<'_> {
     pub fn minimise(&mut self, optimiser: &mut Optimiser, loss: &Tensor) {
         match &mut self.action {
-            Action::Update(team) => {
+            Action::Update(group) => {
                 let mut gradient = optimiser.gradient(loss);
-                if let Some((share, all_reduce)) = team {
+                if let Some((share, all_reduce)) = group {
                     gradient *= *share;
                     all_reduce(&gradient);
                 }
@@ -151,7 +93,8 @@ pub struct Trainer {
 impl Trainer {
     pub fn new(objective: impl Objective + 'static, run: Run) -> Self {
         let TrainingPlan { examples, batch_size, .. } = objective.plan();
-        let (batches, replay) = (Batches::new(examples, batch_size, run.seed), Replay::new(run.device, None));
+        let batches = Batches::new(examples, batch_size, run.seed);
+        let replay = Replay::new(run.device, None);
         Self { objective: Box::new(objective), run, batches, steps: 0, totals: BTreeMap::new(), logged: 0, replay }
     }
 
@@ -162,8 +105,9 @@ impl Trainer {
 
     /// Trains on the next batch, with `spent` of the budget gone.
     pub fn step(&mut self, spent: f64) -> Result<()> {
-        let (drawn, precision) = (self.prepare(spent), self.run.precision);
-        self.replay.run(&drawn, |inputs| {
+        let on_host = self.prepare(spent);
+        let precision = self.run.precision;
+        self.replay.run(&on_host, |inputs| {
             self.objective.step(&mut Step {
                 inputs,
                 precision,
@@ -192,7 +136,8 @@ impl Trainer {
     /// The mean metrics of `trained`'s networks on this trainer's data, over the same first batches every time.
     pub fn validate(&mut self, trained: &Trainer) -> Result<BTreeMap<&'static str, f64>> {
         const MOST_BATCHES: usize = 32;
-        let (_guard, TrainingPlan { examples, batch_size, .. }) = (tch::no_grad_guard(), self.objective.plan());
+        let _guard = tch::no_grad_guard();
+        let TrainingPlan { examples, batch_size, .. } = self.objective.plan();
         self.resume(&trained.state())?;
         for batch in 0..(examples / batch_size).clamp(1, MOST_BATCHES) {
             self.steps = batch as u64;
@@ -202,7 +147,8 @@ impl Trainer {
     }
 
     fn own_rows(&self) -> Range<usize> {
-        let (Shard { rank, count }, size) = (self.run.shard, self.objective.plan().batch_size);
+        let Shard { rank, count } = self.run.shard;
+        let size = self.objective.plan().batch_size;
         rank * size / count..(rank + 1) * size / count
     }
 
@@ -219,12 +165,17 @@ impl Trainer {
         let mut rng = random::stream(self.run.seed, Purpose::Step, self.steps);
         rng.set_stream(self.run.shard.rank as u64);
         let batch = self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64);
-        self.objective.draw(&batch, &mut rng).into_iter().chain([("step", Tensor::from(self.steps as f32))]).collect()
+        self.objective
+            .random_inputs(&batch, &mut rng)
+            .into_iter()
+            .chain([("step", Tensor::from(self.steps as f32))])
+            .collect()
     }
 
     /// A step that is never a graph.
     fn run_step(&mut self, spent: f64, action: Action) {
-        let (inputs, precision) = (&upload_all(&self.prepare(spent), self.run.device), self.run.precision);
+        let inputs = &upload_all(&self.prepare(spent), self.run.device);
+        let precision = self.run.precision;
         self.objective.step(&mut Step { inputs, precision, totals: &mut self.totals, action });
     }
 

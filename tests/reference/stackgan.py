@@ -6,10 +6,8 @@ their native names, in the native order of elements; those of a discriminator ar
 """
 
 import itertools
-import json
 from collections import OrderedDict
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -282,13 +280,13 @@ def native_model(config, generator, centre=0.0, spread=1.0):
     if size := config["text"].get("size"):
         tensors |= {"standard.centre": torch.zeros(size) + centre, "standard.spread": torch.zeros(size) + spread}
     arrays = {name: tensor.float().contiguous().numpy().copy() for name, tensor in tensors.items()}
-    return StackGAN(_native.Checkpoint(StackGAN.KIND, json.dumps(config), arrays), None)
+    return StackGAN(_native.Checkpoint(StackGAN.KIND, config, arrays), None)
 
 
 def sample(generator, config, embeddings, count, seed):
     """Each stage's `[count,H,W,3]` pixel values before rounding, from the noise that `seed` gives pixelrs."""
     z_size, c_size = config["noise"], config["condition"]
-    noise = torch.tensor(np.asarray(_native.StackGan.noise(seed, count, z_size + 2 * c_size)))
+    noise = _native.StackGan.noise(seed, count, z_size + 2 * c_size)
     z, *draws = noise.split([z_size, c_size, c_size], 1)
     with torch.no_grad():
         return [(images.permute(0, 2, 3, 1).numpy() + 1) * 127.5 for images in generator(embeddings, z, draws)]
@@ -302,7 +300,7 @@ def _cross_entropy(logits, target):
     return functional.binary_cross_entropy_with_logits(logits, torch.full_like(logits, target))
 
 
-class PublishedCritic(nn.Module):
+class PublishedDiscriminator(nn.Module):
     def __init__(self, config, size):
         super().__init__()
         self.is_v1, embedding, condition = config["arch"] == "v1", config["text"].get("size"), config["condition"]
@@ -354,7 +352,7 @@ def _contrastive(predicted, embeddings):
     return (functional.cross_entropy(scores, own) + functional.cross_entropy(scores.T, own)) / 2
 
 
-class ContrastiveCritic(nn.Module):
+class PixelDiscriminator(nn.Module):
     def __init__(self, config, widths):
         super().__init__()
         trunk = [nn.Conv2d(a, b, 4, 2, 1) for a, b in itertools.pairwise([3, *widths])]

@@ -36,9 +36,9 @@ class SharedTrainer:
         return metrics
 
     def resume(self, state: native.Checkpoint) -> None:
-        self._command("_resume", *state.describe()[:2], arrays_of(state))
+        self._command("_resume", state.kind(), state.config(), arrays_of(state))
 
-    def save_state(self, path: Path, record: str) -> None:
+    def save_state(self, path: Path, record: dict[str, Any]) -> None:
         self.trainer.save_state(path, record)
         self._command("_deliver_signals")
 
@@ -91,7 +91,7 @@ class SharedTrainer:
         metrics = self.trainer.take_metrics()
         return dict(zip(metrics, self.group.mean(list(metrics.values())), strict=True))
 
-    def _resume(self, kind: str, config: str, arrays: dict[str, Any]) -> None:
+    def _resume(self, kind: str, config: object, arrays: dict[str, Any]) -> None:
         self.trainer.resume(native.Checkpoint(kind, config, arrays))
 
     def _deliver_signals(self) -> None:

@@ -5,7 +5,6 @@ import json
 import os
 import secrets
 import time
-from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -17,14 +16,14 @@ from .._arguments import to_json
 from .._model import Model
 from ..data import Data
 from ..data.tree import RUN_FOLDER_KEY
+from .calls import CONFIG_FILE, FORMAT_VERSION, differences, read_call
 from .process_group import require_same_call
 from .run import Run
 
-RESUME_ADVICE = "To resume, repeat the call"
-_CONFIG, _LOCK = "config.json", ".lock"
-_FORMAT_VERSION = 2
-# What runs of format 1 did before these were options.
-_FORMAT_1_OPTIONS: dict[str, dict[str, Any]] = {"stackgan": {"features": False, "flip": True, "crops": True}}
+STATE_FILE = "state.safetensors"
+LATEST_FILE = "latest.safetensors"
+FINISHED_FILE = "finished.json"
+_LOCK = ".lock"
 
 
 def fingerprint(*values: Any) -> str:
@@ -49,12 +48,19 @@ def fingerprint(*values: Any) -> str:
 class RunFolder:
     """Claimed when first asked for, so that a call with bad arguments leaves nothing behind."""
 
-    def __init__(self, out: str | os.PathLike[str] | None, call: dict[str, Any], inputs: dict[str, Any]) -> None:
-        """`call` holds the model's kind and options, and `inputs` the data, which is stored as fingerprints."""
-        self.location = default_folder(call["model"]).absolute() if out is None else Path(out).expanduser()
+    def __init__(
+        self, kind: str, run: Run, options: dict[str, Any], *, settled: dict[str, Any], inputs: dict[str, Any]
+    ) -> None:
+        """`options` are the model's, None where left open. `settled` is what the call has made of those and of its
+        data before any phase. `inputs` are stored as fingerprints."""
+        self.location = default_folder(kind).absolute() if run.out is None else Path(run.out).expanduser()
+        options = options | run.identity()
+        self._left_open = [name for name, value in options.items() if value is None]
+        self._given = [name for name in options if name not in (*self._left_open, "processes")]
         prints = {name: None if value is None else fingerprint(value) for name, value in inputs.items()}
-        self._call = json.loads(to_json({RUN_FOLDER_KEY: _FORMAT_VERSION} | call | prints))
-        self._lock, self._is_claimed = FileLock(self.location / _LOCK), False
+        self._call = json.loads(to_json({RUN_FOLDER_KEY: FORMAT_VERSION, "model": kind} | options | settled | prints))
+        self._lock = FileLock(self.location / _LOCK)
+        self._is_claimed = False
 
     def __enter__(self) -> "RunFolder":
         require_same_call(self._call)
@@ -63,7 +69,8 @@ class RunFolder:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self._lock.release()
         if self._is_claimed and isinstance(error, KeyboardInterrupt | OSError):
-            error.add_note(f"{RESUME_ADVICE} with out={str(self.location)!r}")
+            error.add_note(f"To resume, repeat the call with out={str(self.location)!r}")
+            vars(error)["is_resumable"] = True
 
     def path(self) -> Path:
         if not self._is_claimed:
@@ -71,60 +78,51 @@ class RunFolder:
             self._is_claimed = True
         return self.location
 
-    def phase_to_resume(self, name: str) -> Path | None:
-        """Where a phase of this very run would have saved, if the run has begun. Nothing is claimed."""
-        return self.location / name if self._holds_this_run() else None
+    def resolved(self, phase: str) -> dict[str, Any] | None:
+        """What a phase has recorded, or None if the run has not begun. Nothing is claimed."""
+        stored = self._own_call()
+        return stored and stored["phases"].get(phase, {})
 
-    def _holds_this_run(self) -> bool:
-        """False for a new or empty folder. Any other run in it is an error."""
-        stored = _stored_call(self.location)
-        if stored is None:
-            return False
-        changed = [key for key in self._call if key != RUN_FOLDER_KEY and stored.get(key) != self._call[key]]
-        if not changed:
-            return True
-        keys = ["model"] if "model" in changed else changed
-        differences = "; ".join(f"{key} was {stored.get(key)!r} and is now {self._call[key]!r}" for key in keys)
-        if "data" in keys:
-            differences += "; the data differs if its files changed, or if a Dataset has unseeded random transforms"
-        raise ValueError(
-            f"{self.location} holds a different run ({differences}). Repeat that call to resume it, or pass another "
-            "out; to train its model further, also pass it as start"
-        )
+    def record(self, phase: str, resolved: dict[str, Any]) -> None:
+        stored = self._own_call()
+        if stored and stored["phases"].get(phase) != resolved:
+            self._write(stored | {"phases": stored["phases"] | {phase: resolved}})
+
+    def _write(self, call: dict[str, Any]) -> None:
+        write_text(self.location / CONFIG_FILE, json.dumps(call, indent=2) + "\n")
+
+    def _own_call(self) -> dict[str, Any] | None:
+        """None for a new or empty folder. Any other run in it is an error."""
+        stored = read_call(self.location)
+        if stored and (found := differences(stored, self._call, self._left_open)):
+            raise ValueError(
+                f"{self.location} holds a different run ({'; '.join(found)}). Repeat that call to resume it, or pass "
+                "another out; to train its model further, also pass it as start"
+            )
+        return stored
 
     def _claim(self, folder: Path) -> None:
-        self._holds_this_run()  # so that not even the lock is put in a foreign folder
+        self._own_call()  # so that not even the lock is put in a foreign folder
         folder.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire(timeout=0)
         except Timeout:
             raise RuntimeError(f"another run is using {folder}: wait for it, or pass another out") from None
-        if not self._holds_this_run():
-            write_text(folder / _CONFIG, json.dumps(self._call, indent=2) + "\n")
+        if self._own_call() is None:
+            self._write(self._call | {"given": self._given, "phases": {}})
         for leftover in folder.rglob(".partial-*"):
             leftover.unlink()
 
 
-def stored_call(out: str | os.PathLike[str] | None, kind: str, run: Run) -> dict[str, Any]:
-    """The options of the run that `out` holds, if it trains a `kind`. They settle what a resuming call leaves open."""
-    stored = run.on_rank_0(lambda: None if out is None else _stored_call(Path(out).expanduser()))
+def is_resumable(error: BaseException) -> bool:
+    """Whether it ended a call whose run folder can be resumed."""
+    return "is_resumable" in vars(error)
+
+
+def stored_call(kind: str, run: Run) -> dict[str, Any]:
+    """The call that `run.out` holds, if it trains a `kind`. It settles what a resuming call leaves open."""
+    stored = run.on_rank_0(lambda: None if run.out is None else read_call(Path(run.out).expanduser()))
     return stored if stored and stored.get("model") == kind else {}
-
-
-def _stored_call(folder: Path) -> dict[str, Any] | None:
-    """None for a new or empty folder. Anything else that is no run folder is an error."""
-    if not folder.exists() or (folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())):
-        return None
-    stored = None
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        stored = json.loads((folder / _CONFIG).read_text("utf-8"))
-    if not isinstance(stored, dict) or RUN_FOLDER_KEY not in stored:
-        raise FileExistsError(f"{folder} exists and is not a run folder: pass a new or empty folder as out")
-    if stored[RUN_FOLDER_KEY] == 1:
-        return _FORMAT_1_OPTIONS.get(str(stored.get("model")), {}) | stored
-    if stored[RUN_FOLDER_KEY] != _FORMAT_VERSION:
-        raise ValueError(f"{folder} is a run folder of format {stored[RUN_FOLDER_KEY]!r}: upgrade pixelrs to resume it")
-    return stored
 
 
 def write_text(path: Path, text: str) -> None:

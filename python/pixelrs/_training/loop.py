@@ -1,5 +1,6 @@
 """The one training loop. Rust takes each step; this decides when to log, validate, save and stop."""
 
+import functools
 import json
 import math
 import time
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Generic, Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 from .. import _graphs, _progress
 from .._arguments import to_json
@@ -16,15 +17,13 @@ from .._model import MODEL_FILE, Metrics, Model, read_checkpoint, summary
 from ..images import Images
 from . import reports
 from .data_parallel import SharedTrainer
-from .folder import RunFolder, write_text
+from .folder import FINISHED_FILE, LATEST_FILE, STATE_FILE, write_text
+from .phase import Phase
 from .run import Run
 from .signals import StopSignals, Terminated
 
 M = TypeVar("M", bound=Model)
 
-STATE_FILE = "state.safetensors"
-LATEST_FILE = "latest.safetensors"
-FINISHED_FILE = "finished.json"
 _LOGS = 100  # in one budget
 _VALIDATIONS = 10  # in one budget
 _MOST_LOGS = 1000  # this and the next keep the folder of a long run small
@@ -59,21 +58,21 @@ class _Record:
     was_healthy: bool = False
     history: list[Metrics] = field(default_factory=list)
 
-    def to_json(self) -> str:
+    def stored(self) -> dict[str, Any]:
         stored = asdict(self)
         stored["is_review_due"] = stored.pop("is_validation_due")  # its name in format version 1
-        return to_json(stored)
+        return stored
 
     @classmethod
-    def from_json(cls, text: str) -> Self:
-        stored = json.loads(text)
+    def from_stored(cls, stored: dict[str, Any]) -> Self:
         stored["is_validation_due"] = stored.pop("is_review_due")
         return cls(**stored)
 
 
-def fit(task: Task[M], run: Run, folder: Callable[[], Path]) -> M:
-    """Trains until the budget is spent, and returns the best model. `folder` claims the run's; a saved state in it
-    is resumed."""
+def fit(task: Task[M], phase: Phase[M]) -> M:
+    """Trains until the budget is spent, and returns the best model. A saved state of the phase is resumed."""
+    run = phase.run
+    folder = functools.partial(phase.claim, task.trainer)
     with StopSignals() as signals:
         if run.group is None:
             task.trainer.record_with(_graphs.recorder_for(run.cuda))
@@ -88,24 +87,15 @@ def fit(task: Task[M], run: Run, folder: Callable[[], Path]) -> M:
     return model
 
 
-def resumed_model(kind: type[M], folder: RunFolder, phase: str, run: Run) -> M | None:
-    """The latest model of a phase of the run, if it has one to resume."""
-
-    def read() -> M | None:
-        saved = folder.phase_to_resume(phase)
-        if saved is None or not (saved / STATE_FILE).exists() or not (saved / LATEST_FILE).exists():
-            return None
-        return kind._as_start(saved / LATEST_FILE)
-
-    return run.on_rank_0(read)
-
-
 def _fit_in(folder: Path, task: Task[M], run: Run, signals: StopSignals, cuda: int | None) -> M:
     if not (folder / FINISHED_FILE).exists():
         folder.mkdir(exist_ok=True)
         _Loop(task, run, folder).train(signals)
     model = task.kind(read_checkpoint(folder)[0], cuda)
-    history = json.loads((folder / FINISHED_FILE).read_text("utf-8"))["history"]
+    try:
+        history = json.loads((folder / FINISHED_FILE).read_text("utf-8"))["history"]
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"{folder / FINISHED_FILE} is damaged: delete it, and repeat the call") from error
     reports.name_best(history, model.metrics)  # an earlier release's folder lacks it
     model.history = history
     if run.progress and "best_step" in history[-1]:
@@ -123,7 +113,7 @@ class _Loop(Generic[M]):
         self.run = run
         self.folder = folder
         self.record = _Record()
-        plan = json.loads(task.trainer.plan())
+        plan = task.trainer.plan()
         self.batch_size: int = plan["batch_size"]
         self.epochs_a_step: float = self.batch_size / plan["examples"]
         ((self.unit, self.amount),) = plan["budget"].items()
@@ -134,7 +124,7 @@ class _Loop(Generic[M]):
         if (folder / STATE_FILE).exists():
             state = native.Checkpoint.load(folder / STATE_FILE)
             task.trainer.resume(state)
-            self.record = _Record.from_json(state.describe()[2])
+            self.record = _Record.from_stored(state.history())
         self.reported = self.no_validation_before = self.no_preview_before = time.monotonic()
         self.origin = self.reported - self.record.seconds
 
@@ -247,12 +237,11 @@ class _Loop(Generic[M]):
         record = self.record
         self.require_finite(self.task.trainer.is_finite())
         latest = self.task.trainer.snapshot()
-        history = to_json(record.history)
-        latest.save(self.folder / LATEST_FILE, history)
+        latest.save(self.folder / LATEST_FILE, record.history)
         if record.best is None and not record.was_healthy:  # no validation has chosen yet
-            latest.save(self.folder / MODEL_FILE, history)
+            latest.save(self.folder / MODEL_FILE, record.history)
         reports.write_metrics(self.folder, record.history)
-        self.task.trainer.save_state(self.folder / STATE_FILE, record.to_json())
+        self.task.trainer.save_state(self.folder / STATE_FILE, record.stored())
 
     def validate(self, model: M) -> Metrics:
         """Keeps the model if it is the best so far, and returns its validation metrics."""
@@ -301,10 +290,10 @@ class _Loop(Generic[M]):
         self.reported = time.monotonic()
 
     def finish(self) -> None:
-        kept_history = json.loads(read_checkpoint(self.folder)[0].describe()[2])
+        kept_history = read_checkpoint(self.folder)[0].history()
         reports.name_best(self.record.history, kept_history[-1])
         reports.write_metrics(self.folder, self.record.history)
-        write_text(self.folder / FINISHED_FILE, self.record.to_json())
+        write_text(self.folder / FINISHED_FILE, to_json(self.record.stored()))
 
 
 def _crosses(before: float, after: float, parts: int) -> bool:

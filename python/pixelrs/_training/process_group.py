@@ -9,7 +9,6 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 from torch._C import _distributed_c10d as c10d
 
@@ -72,14 +71,14 @@ class ProcessGroup:
                 )
 
     @contextmanager
-    def summing_gradients(self, cuda: int | None) -> Iterator[Callable[[Any], None]]:
+    def summing_gradients(self, cuda: int | None) -> Iterator[Callable[[torch.Tensor], None]]:
         """Yields the all-reduce for `Trainer.step_together`: over gloo on the CPU, and NCCL on a GPU."""
         options = c10d.AllreduceOptions()
         options.timeout = _GRADIENT_TIMEOUT
 
-        def over_gloo(gradient: Any) -> None:
+        def over_gloo(gradient: torch.Tensor) -> None:
             with _naming_lost_ranks():
-                self._gloo.allreduce([torch.from_numpy(np.asarray(gradient))], options).wait()
+                self._gloo.allreduce([gradient], options).wait()
 
         if cuda is None:
             yield over_gloo
@@ -88,7 +87,7 @@ class ProcessGroup:
         store = c10d.PrefixStore(f"nccl{self._nccl_groups}", self._store)
         nccl: Any = c10d.ProcessGroupNCCL(store, self.rank, self.world_size, c10d.ProcessGroupNCCL.Options())
         try:
-            yield lambda gradient: nccl.allreduce([torch.as_tensor(gradient, device=cuda)], options).wait()
+            yield lambda gradient: nccl.allreduce([gradient], options).wait()
         except BaseException:
             nccl.abort()  # `shutdown` would wait for ranks that may be gone
             raise

@@ -1,14 +1,16 @@
-"""The options that every trainer takes."""
+"""The shared options of one call, checked."""
 
 import dataclasses
 import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self, TypeVar, cast
+from types import SimpleNamespace
+from typing import Any, Self, TypeVar, cast
 
-from .._arguments import Device, cuda_index, number, precision_on, to_json, whole
+from .._arguments import cuda_index, number, precision_on, whole
 from . import process_group, rendezvous
+from .options import RunOptions, with_defaults
 from .process_group import ProcessGroup
 
 T = TypeVar("T")
@@ -26,26 +28,18 @@ class Run:
     precision: str
     progress: bool
     asked_precision: str
+    validation: object
+    out: str | os.PathLike[str] | None
     group: ProcessGroup | None  # None where this process trains alone
     call_share: float = 1.0  # of the whole call's budget, where this is one of its phases
     finished_shares: list[float] = field(default_factory=list)  # of the phases so far, which all hold this one list
 
     @classmethod
-    def checked(
-        cls,
-        epochs: float | None,
-        steps: int | None,
-        minutes: float | None,
-        batch_size: int | None,
-        lr: float | None,
-        seed: int,
-        device: Device,
-        precision: str,
-        progress: bool,
-    ) -> Self:
+    def checked(cls, given: RunOptions) -> Self:
         """Begins a call. The processes of a job meet here, before reading data can set them far apart."""
         group = process_group.join()
-        budgets = {"epochs": epochs, "steps": steps, "minutes": minutes}
+        options = SimpleNamespace(**with_defaults(given))
+        budgets = {"epochs": options.epochs, "steps": options.steps, "minutes": options.minutes}
         budget = {
             unit: (whole if unit == "steps" else number)(unit, amount)
             for unit, amount in budgets.items()
@@ -53,20 +47,23 @@ class Run:
         }
         if len(budget) > 1:
             raise ValueError(f"give one budget, not {' and '.join(budget)}")
-        cuda = cuda_index(device)
+        cuda = cuda_index(options.device)
         _, world_size = rendezvous.rank_and_world_size()  # processes that train alone also take a GPU each
-        if world_size > 1 and cuda is not None and ":" not in str(device):
+        if world_size > 1 and cuda is not None and ":" not in str(options.device):
             cuda = cuda_index(f"cuda:{os.environ.get('LOCAL_RANK', cuda)}")
+        least_batch = group.world_size if group else 1
         return cls(
-            budget or None,
-            None if batch_size is None else whole("batch_size", batch_size, group.world_size if group else 1),
-            None if lr is None else number("lr", lr),
-            whole("seed", seed, 0, 2**64 - 1),
-            cuda,
-            precision_on(cuda, precision),
-            bool(progress) and (group is None or group.rank == 0),
-            precision,
-            group,
+            budget=budget or None,
+            batch_size=None if options.batch_size is None else whole("batch_size", options.batch_size, least_batch),
+            lr=None if options.lr is None else number("lr", options.lr),
+            seed=whole("seed", options.seed, 0, 2**64 - 1),
+            cuda=cuda,
+            precision=precision_on(cuda, options.precision),
+            asked_precision=options.precision,
+            progress=bool(options.progress) and (group is None or group.rank == 0),
+            validation=options.validation,
+            out=options.out,
+            group=group,
         )
 
     @property
@@ -98,9 +95,9 @@ class Run:
         }
         return dataclasses.replace(self, budget=budget or None, call_share=self.call_share * share)
 
-    def for_rust(self) -> str:
+    def for_rust(self) -> dict[str, Any]:
         names = ("budget", "batch_size", "lr", "seed", "cuda", "precision", "shard")
-        return to_json({name: getattr(self, name) for name in names})
+        return {name: getattr(self, name) for name in names}
 
     def identity(self) -> dict[str, object]:
         """What must stay the same for a run to resume. Defaults differ between a CPU and a GPU."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .data.record import Array
+from ..data.record import Array
 
 # Classifiers rate a blob of the right texture as highly as a photograph (Stein et al. 2023), and training reads one.
 DEFAULT_EXTRACTOR = "vit_small_patch14_dinov2.lvd142m"

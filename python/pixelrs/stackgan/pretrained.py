@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .data.record import Array
+from ..data.record import Array
 
 _PROBE = "a small red bird"
 _ADOPTED: dict[str, Any] = {}  # models that the user passed in, which may differ from the published ones

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .data.record import Array
+from ..data.record import Array
 
 _RIVALS = 99  # wrong captions that an image's own competes with
 _MOST_WORDS = 1000

@@ -2,32 +2,24 @@
 
 import dataclasses
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from . import _conditions, _pretrained, text
-from ._arguments import choice, device_name
-from ._model import is_model_path
-from ._training import Run
-from .data import Data
-from .data.annotations import as_embeddings
-from .data.record import Array
-from .stackgan import StackGAN, are_embeddings
-from .text import TextEncoder
+from .. import _conditions, text
+from .._arguments import choice, device_name
+from .._model import is_model_path
+from .._training import Run
+from ..data import Data
+from ..data.annotations import as_embeddings
+from ..data.record import Array
+from ..text import TextEncoder
+from . import pretrained
+from .model import StackGAN, are_embeddings
 
 # An encoder, an architecture to train, a pretrained model's name, "embeddings", "classes", or None for no condition.
 TextSource = TextEncoder | str | None
-
-
-@dataclass(frozen=True)
-class Embedded:
-    """Every caption's embedding `[captions,D]` or every image's class index `[N]`, and how many each image owns."""
-
-    values: Array | None
-    counts: list[int]
 
 
 def described(data: Data, captions: object) -> Data:
@@ -51,7 +43,7 @@ def source_for(data: Data, text_encoder: object, recipe: str, start: StackGAN | 
         return "embeddings"
     if data.captions:
         if start and kind == "pretrained":
-            _pretrained.embed_checked(start.config["text"], [], start.device, False)
+            pretrained.embed_checked(start.config["text"], [], start.device, False)
             return str(start.config["text"]["name"])
         return (start and start.text_encoder) or text.default_arch(recipe)
     # One class is no condition.
@@ -71,7 +63,7 @@ def _named(data: Data, text_encoder: object) -> TextSource:
             raise FileNotFoundError(f"there is no text encoder at {path}")
     if isinstance(text_encoder, str) and "/" not in text_encoder:
         return choice("text_encoder", text_encoder, (*text.ARCHS, "embeddings"))
-    return text_encoder if isinstance(text_encoder, TextEncoder) else _pretrained.name_of(text_encoder)
+    return text_encoder if isinstance(text_encoder, TextEncoder) else pretrained.name_of(text_encoder)
 
 
 def stored_form(source: TextSource, data: Data, start: StackGAN | None, run: Run) -> dict[str, Any]:
@@ -86,24 +78,27 @@ def stored_form(source: TextSource, data: Data, start: StackGAN | None, run: Run
         return start.config["text"] if start and is_known else kind
     if source == "embeddings":
         return {"kind": "embeddings", "size": _embeddings_of(data).shape[2]}
-    return _pretrained.describe(source, device_name(run.cuda))
+    return pretrained.describe(source, device_name(run.cuda))
 
 
-def embed(data: Data, source: TextSource, stored: dict[str, Any], run: Run) -> Embedded:
+def columns(data: Data, source: TextSource, stored: dict[str, Any], run: Run) -> dict[str, Any]:
+    """Every caption's embedding `[captions,D]` and how many each image owns, or every image's class index `[N]`."""
     if source is None:
-        return Embedded(None, [])
+        return {}
     if source == "classes":
         if data.labels is None:
             raise ValueError("the training data has labels, so the validation data needs them too")
-        return Embedded(_conditions.class_indices(data.labels, stored["labels"]), [1] * len(data.images))
+        return {"conditions": _conditions.class_indices(data.labels, stored["labels"])}
     if source == "embeddings":
         count, each, width = _embeddings_of(data).shape
-        return Embedded(_embeddings_of(data).reshape(-1, width), [each] * count)
-    captions, counts = text.flattened(text.captioned(data, None))
+        return {"conditions": _embeddings_of(data).reshape(-1, width), "counts": np.full(count, each, np.int64)}
+    texts = text.caption_columns(text.captioned(data, None))
     if isinstance(source, str):
-        return Embedded(_pretrained.embed(source, captions, device_name(run.cuda), run.progress), counts)
-    encoder = TextEncoder(source._checkpoint, run.cuda)
-    return Embedded(encoder._embed(captions, False, run.precision, run.progress), counts)
+        embeddings = pretrained.embed(source, texts["conditions"], device_name(run.cuda), run.progress)
+    else:
+        encoder = TextEncoder(source._checkpoint, run.cuda)
+        embeddings = encoder._embed(texts["conditions"], precision=run.precision, progress=run.progress)
+    return texts | {"conditions": embeddings}
 
 
 def _embeddings_of(data: Data) -> Array:

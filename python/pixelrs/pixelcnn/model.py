@@ -9,22 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from . import _conditions, _graphs
-from ._arguments import choice, number, seed_or_random, whole
-from ._extension import native
-from ._model import Model
-from ._progress import part_of, reporting
-from .data import Data, Source, read_data
-from .data.arrays import to_numpy
-from .data.record import Array
-from .images import Images
+from .. import _conditions, _graphs, nn
+from .._arguments import seed_or_random, whole
+from .._extension import native
+from .._model import Model
+from .._progress import part_of, reporting
+from ..data import Data, Source, read_data
+from ..data.arrays import to_numpy
+from ..data.record import Array
+from ..images import Images
 
 
-def read_at(levels: int, source: Source, **options: Any) -> Data:
+def read_at(levels: int | None, source: Source, **options: Any) -> Data:
     """`read_data`, with 8-bit pictures reduced to `levels`. Arrays may hold tokens, so they never are."""
     data = read_data(source, **options)
     is_picture = isinstance(source, str | os.PathLike) and not os.fspath(source).lower().endswith((".npy", ".npz"))
-    if is_picture and 1 < levels < 256 and max(levels, 128) <= data.images.max() <= 255:
+    if (
+        is_picture
+        and isinstance(levels, int | np.integer)
+        and 1 < levels < 256
+        and max(levels, 128) <= data.images.max() <= 255
+    ):
         return dataclasses.replace(data, images=(np.arange(256) * levels // 256).astype(np.uint8)[data.images])
     return data
 
@@ -38,7 +43,8 @@ def fitted_to(shape: Sequence[int] | None, source: Source) -> dict[str, Any]:
 
 def read_for(config: dict[str, Any], images: Source) -> Data:
     """Files are read at the model's size, from the test split. Arrays are never resized, and may be a lone image."""
-    size, colours = (config["height"], config["width"]), config["colours"]
+    size = config["height"], config["width"]
+    colours = config["colours"]
     if isinstance(images, str | os.PathLike):
         return read_at(config["levels"], images, split="test", **fitted_to((*size, colours), images))
     shape = tuple(getattr(images, "shape", ()))
@@ -99,8 +105,8 @@ class PixelCNN(Model):
         else:
             given = self._given(condition)
         count = count or (1 if given is None else len(given))
-        backend = choice("backend", backend, ("native", "tensor", "kernel"))
-        return self._draw(count, given, _drawing(temperature, top_k), seed, progress, backend=backend)
+        request = {"temperature": temperature, "top_k": top_k, "backend": backend}
+        return self._sample(count, given, request, seed=seed, progress=progress)
 
     def complete(
         self,
@@ -122,7 +128,8 @@ class PixelCNN(Model):
         """
         array, given = self._read(images, condition)
         mask = _full_mask(to_numpy(known), (len(array), *self.shape))
-        return self._draw(len(array), given, _drawing(temperature, top_k), seed, progress, (array, mask))
+        request = {"temperature": temperature, "top_k": top_k}
+        return self._sample(len(array), given, request, seed=seed, progress=progress, known=(array, mask))
 
     def log_prob(
         self, images: Source, condition: object = None, *, per_pixel: bool = False, progress: bool = True
@@ -131,10 +138,16 @@ class PixelCNN(Model):
 
         Per-pixel results have the shape of the array passed in, or else `[N,H,W,C]`.
         """
-        array, given = self._read(images, condition)
-        with reporting("scoring", progress) as report:
-            result = np.asarray(self._native.log_prob(array, given, bool(per_pixel), report))
+        result = self._score(images, condition, "values" if per_pixel else "images", progress)
         return result.reshape(getattr(images, "shape", result.shape)) if per_pixel else result
+
+    def logits(self, images: Source, condition: object = None, *, progress: bool = True) -> Array:
+        """`[N,H,W,C,levels]`: the log-probability of every level at each place, given the images' earlier values."""
+        return self._score(images, condition, "levels", progress)
+
+    def to_torch(self) -> "nn.PixelCNN":
+        """A module with a copy of the weights, on this model's device and in evaluation mode."""
+        return nn.PixelCNN.from_model(self)
 
     def bits_per_dim(self, images: Source, condition: object = None, *, progress: bool = True) -> float:
         """The mean negative log-likelihood of one value, in bits."""
@@ -144,13 +157,16 @@ class PixelCNN(Model):
         """For each image, the label under which it is likeliest."""
         if not self.classes:
             raise ValueError("classify needs a model that was trained with class labels")
-        array, count = read_for(self.config, images).images, len(self.classes)
-        best, winners = np.full(len(array), -np.inf), np.zeros(len(array), np.int64)
+        array = read_for(self.config, images).images
+        count = len(self.classes)
+        best = np.full(len(array), -np.inf)
+        winners = np.zeros(len(array), np.int64)
         with reporting("classifying", progress) as report:
             for index in range(count):
                 report_class = part_of(report, index, count)
-                scores = np.asarray(self._native.log_prob(array, np.array([index]), False, report_class))
-                winners[scores > best], best = index, np.maximum(best, scores)
+                scores = self._native.score(array, np.array([index]), detail="images", report=report_class).numpy()
+                winners[scores > best] = index
+                best = np.maximum(best, scores)
         return np.array(self.classes)[winners]
 
     def receptive_field(self, y: int | None = None, x: int | None = None) -> Images:
@@ -180,30 +196,34 @@ class PixelCNN(Model):
 
     def _read(self, images: Source, condition: object) -> tuple[Array, _conditions.Given]:
         """The data's own captions are taken as they are: one odd caption should not stop a score or a run."""
-        data, kind = read_for(self.config, images), self.config["condition"]
+        data = read_for(self.config, images)
+        kind = self.config["condition"]
         if condition is None:
             return data.images, _conditions.convert(_conditions.that_came_with(data, kind), kind, self.shape[:2])
         return data.images, self._given(condition)
 
-    def _draw(
+    def _score(self, images: Source, condition: object, detail: str, progress: bool) -> Array:
+        array, given = self._read(images, condition)
+        with reporting("scoring", progress) as report:
+            return self._native.score(array, given, detail=detail, report=report).numpy()
+
+    def _sample(
         self,
         count: int,
         given: _conditions.Given,
-        drawing: tuple[float, int | None],
+        request: dict[str, Any],
+        *,
         seed: int | None,
         progress: bool,
         known: tuple[Array, Array] | None = None,
-        backend: str = "native",
     ) -> Images:
+        backend = request.get("backend", "native")
         sampler = self._on_cpu if backend == "native" else self._native
         graphs = _graphs.recorder_for(self._cuda) if backend == "tensor" else None
+        request = request | {"count": count, "seed": seed_or_random(seed)}
         with reporting("sampling", progress) as report:
-            drawn = sampler.sample(count, given, known, drawing, seed_or_random(seed), backend, graphs, report)
-        return Images(np.asarray(drawn), self.config["levels"])
-
-
-def _drawing(temperature: float, top_k: int | None) -> tuple[float, int | None]:
-    return number("temperature", temperature, allow_zero=True), None if top_k is None else whole("top_k", top_k)
+            images = sampler.sample(request, given=given, known=known, graphs=graphs, report=report)
+        return Images(images.numpy(), self.config["levels"])
 
 
 def _full_mask(mask: Array, shape: tuple[int, ...]) -> Array:

@@ -9,9 +9,9 @@ from typing import Any, get_args
 import click
 import numpy as np
 
-from ._model import is_model_path
-from .loading import load
-from .pixelcnn_training import train_pixelcnn
+from .._model import is_model_path
+from ..loading import load
+from ..pixelcnn import train_pixelcnn
 
 
 def _size(text: str) -> int | tuple[int, int]:
@@ -71,23 +71,6 @@ _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
         "A trained text encoder, an architecture to train, or the owner/name of a sentence-transformers model.",
     ),
 }
-# For the options that the docstrings do not describe one by one.
-_HELP = {
-    "epochs": "A budget in passes over the data.",
-    "steps": "A budget in batches.",
-    "minutes": "A budget in time. Give one budget; the learning-rate schedule fits it.",
-    "batch_size": "Images in one step.",
-    "lr": "The peak learning rate.",
-    "seed": "Fixes the first weights and the order of the data.",
-    "device": '"auto", "cpu", "cuda" or "cuda:N".',
-    "progress": "Whether to show progress bars.",
-    "layers": "The number of layers.",
-    "kernel": "The side of each layer's convolution.",
-    "mixtures": "Components of the logistic head.",
-    "dropout": "The share of features that training drops.",
-    "latent": "Numbers in an image's code.",
-    "decoder": '"pixelcnn", or "mse" for the baseline.',
-}
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]
@@ -103,10 +86,11 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]
 
 def options_of(trainer: Callable[..., Any]) -> list[click.Option]:
     """One option for each parameter after the data."""
-    helps = _HELP | _documented(train_pixelcnn) | _documented(trainer)
+    helps = _documented(train_pixelcnn) | _documented(trainer)
     options = []
     for name, parameter in list(inspect.signature(trainer).parameters.items())[1:]:
-        flag, default = name.replace("_", "-"), parameter.default
+        flag = name.replace("_", "-")
+        default = parameter.default
         settings: dict[str, Any] = {"default": default, "show_default": True, "help": helps.get(name)}
         if name in _SPELLED and default is None:
             parse, placeholder, text = _SPELLED[name]
@@ -124,3 +108,6 @@ def _documented(function: Callable[..., Any]) -> dict[str, str]:
     """The entries under a docstring's "Args:"."""
     entries = re.findall(r"^    (\w+): (.*(?:\n        .*)*)", inspect.getdoc(function) or "", re.MULTILINE)
     return {name: " ".join(text.replace("`", "").split()) for name, text in entries}
+
+
+device_option = click.option("--device", default="auto", show_default=True, help='"auto", "cpu", "cuda" or "cuda:N".')

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ._state_dicts import read_state_dict
-from .data.record import Array
+from ..data.record import Array
+from .state_dicts import read_state_dict
 
 DEFAULT = "efficientnet_lite0.ra_in1k"
 _FILE = "model.safetensors"

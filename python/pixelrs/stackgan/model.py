@@ -7,17 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _pretrained, metrics, retrieval
-from ._arguments import number, precision_on, seed_or_random, whole
-from ._conditions import as_floats, as_texts, class_indices
-from ._extension import native
-from ._model import Model
-from ._progress import reporting
-from .data import Data, Source, as_labels, read_data
-from .data.annotations import as_embeddings
-from .data.record import Array
-from .images import Images
-from .text import TextEncoder, captioned
+from .. import nn
+from .._arguments import precision_on, seed_or_random, whole
+from .._conditions import as_floats, as_texts, class_indices
+from .._extension import native
+from .._model import Model
+from .._progress import reporting
+from ..data import Data, Source, as_labels, read_data
+from ..data.annotations import as_embeddings
+from ..data.record import Array
+from ..images import Images
+from ..text import TextEncoder, captioned
+from . import metrics, pretrained, retrieval
 
 _EVALUATION_BATCH = 32
 
@@ -94,7 +95,12 @@ class StackGAN(Model):
         if caption is None and self.classes:
             conditions = np.arange(whole("n", each, 1, 2**24)) % len(self.classes)
             each = 1
-        return Images(self._draw(conditions, each, source, truncation, stage, precision, progress), columns=columns)
+        return Images(
+            self._generate(
+                conditions, each, source, truncation=truncation, stage=stage, precision=precision, progress=progress
+            ),
+            columns=columns,
+        )
 
     def stages(self, caption: object = None, *, n: int = 1, seed: int | None = None, truncation: float = 1.0) -> Images:
         """The images of `sample`, each after its own earlier stages, which are enlarged to its size: one row each."""
@@ -109,7 +115,7 @@ class StackGAN(Model):
 
     def condition(self, caption: object) -> tuple[Array, Array]:
         """Conditioning Augmentation's mean and standard deviation for the sketch: a row of each for each caption."""
-        conditions = self._conditions(caption, False)
+        conditions = self._conditions(caption, progress=False)
         if conditions is None:
             raise ValueError("this model was trained without captions, so it has no condition")
         mean, deviation = self._native.condition(conditions)
@@ -145,8 +151,14 @@ class StackGAN(Model):
         noise = _arc(np.asarray(ends[0])[0], np.asarray(ends[1])[0], shares)
         start, end = (self._one_embedding(caption) for caption in (first, first if second is None else second))
         if start is None or end is None:
-            return Images(self._draw(None, steps, noise, truncation), columns=steps)
-        return Images(self._draw(start * (1 - shares) + end * shares, 1, noise, truncation), columns=steps)
+            return Images(self._generate(None, steps, noise, truncation=truncation), columns=steps)
+        return Images(
+            self._generate(start * (1 - shares) + end * shares, 1, noise, truncation=truncation), columns=steps
+        )
+
+    def to_torch(self) -> "nn.Generator":
+        """A module with a copy of the weights, on this model's device and in evaluation mode."""
+        return nn.Generator.from_model(self)
 
     def evaluate(
         self,
@@ -198,8 +210,8 @@ class StackGAN(Model):
         def draw(part: slice) -> Array:
             own_seed = int(rng.integers(2**63))
             if conditions is None:
-                return self._draw(None, len(rows[part]), own_seed, progress=False)
-            return self._draw(conditions[part], 1, own_seed, progress=False)
+                return self._generate(None, len(rows[part]), own_seed, progress=False)
+            return self._generate(conditions[part], 1, own_seed, progress=False)
 
         generated, logits = network(map(draw, batches("generated images")))
         features, _ = network(real.images[rows[part]] for part in batches("real images"))
@@ -237,7 +249,7 @@ class StackGAN(Model):
         asked = [texts[rng.integers(len(texts))] for texts in owned]
         descriptions = retrieval.Descriptions.of_words(owned, asked)
         if self.text_encoder:
-            return self.text_encoder._embed(asked, False, "fp32", progress), descriptions
+            return self.text_encoder._embed(asked, progress=progress), descriptions
         return self._embed_pretrained(asked, progress), descriptions
 
     def _conditions(self, caption: object, progress: bool) -> Array | None:
@@ -260,7 +272,7 @@ class StackGAN(Model):
         return self._embed_pretrained(as_texts(caption), progress)
 
     def _one_embedding(self, caption: object) -> Array | None:
-        conditions = self._conditions(caption, False)
+        conditions = self._conditions(caption, progress=False)
         if conditions is None:
             return None
         if len(conditions) != 1:
@@ -272,24 +284,24 @@ class StackGAN(Model):
         return np.equal.outer(indices, np.arange(len(self.classes))).astype(np.float32)
 
     def _embed_pretrained(self, captions: list[str], progress: bool) -> Array:
-        return _pretrained.embed_checked(self.config["text"], captions, self.device, progress)
+        return pretrained.embed_checked(self.config["text"], captions, self.device, progress)
 
-    def _draw(
+    def _generate(
         self,
         conditions: Array | None,
         each: int,
         noise: int | Array,
+        *,
         truncation: float = 1.0,
         stage: int = -1,
         precision: str = "auto",
         progress: bool = True,
     ) -> Array:
         """`noise` is a seed, or a row for each image."""
-        truncation = number("truncation", truncation, allow_zero=True)
-        stage = whole("stage", stage, -(2**62))
         precision = precision_on(self._cuda, precision)
+        request = {"each": each, "truncation": truncation, "stage": stage, "precision": precision}
         with reporting("sampling", progress) as report:
-            return np.asarray(self._native.sample(conditions, each, noise, truncation, stage, precision, report))
+            return self._native.sample(request, conditions=conditions, noise=noise, report=report).numpy()
 
 
 def _arc(first: Array, second: Array, shares: Array) -> Array:

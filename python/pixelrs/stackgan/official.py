@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ._arguments import Device, cuda_index, to_json
-from ._extension import native
-from ._state_dicts import read_state_dict
-from .data.problems import some
-from .data.record import Array
-from .stackgan import StackGAN
+from .._arguments import Device, cuda_index
+from .._extension import native
+from ..data.problems import some
+from ..data.record import Array
+from .model import StackGAN
+from .state_dicts import read_state_dict
 
 _NORM_PARTS = ("weight", "bias", "running_mean", "running_var")
 _SKETCH = "STAGE1_G."  # Stage-I's prefix inside a Stage-II file
@@ -45,7 +45,7 @@ def load_official(
     if weights.left:
         raise ValueError(f"the state dictionary has keys that the generator does not: {some(list(weights.left))}")
     config |= {"recipe": "paper", "augment": True}
-    return StackGAN(native.Checkpoint(StackGAN.KIND, to_json(config), weights.arrays), cuda)
+    return StackGAN(native.Checkpoint(StackGAN.KIND, config, weights.arrays), cuda)
 
 
 class _Conversion:
