@@ -84,7 +84,8 @@ impl Default for Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         if !self.block.is_empty() {
-            free().entry(self.block.len()).or_default().push((std::mem::replace(&mut self.block, AVec::new(0)), LIVES));
+            let block = std::mem::replace(&mut self.block, AVec::new(0));
+            free().entry(block.len()).or_default().push((block, LIVES));
         }
     }
 }

@@ -58,12 +58,12 @@ impl Replay {
             work(&inputs);
             return Ok(());
         };
-        let Recording { inputs: fixed, runs, graph } =
-            self.recordings.entry(inputs.values().map(Tensor::size).collect()).or_insert_with(|| Recording {
-                inputs: inputs.iter().map(|(&name, tensor)| (name, tensor.empty_like())).collect(),
-                runs: 0,
-                graph: None,
-            });
+        let shapes = inputs.values().map(Tensor::size).collect();
+        let Recording { inputs: fixed, runs, graph } = self.recordings.entry(shapes).or_insert_with(|| Recording {
+            inputs: inputs.iter().map(|(&name, tensor)| (name, tensor.empty_like())).collect(),
+            runs: 0,
+            graph: None,
+        });
         fixed.values_mut().zip(inputs.values()).for_each(|(fixed, input)| fixed.copy_(input));
         *runs += 1;
         match graph {

@@ -56,7 +56,8 @@ impl<S: Simd> Lanes<S> {
     /// `self` where `test` is positive, else zero.
     #[inline(always)]
     pub fn where_positive(self, test: Self) -> Self {
-        let (simd, zero) = (self.0, self.splat(0.0).1);
+        let simd = self.0;
+        let zero = self.splat(0.0).1;
         Self(simd, simd.select_f32s(simd.greater_than_f32s(test.1, zero), self.1, zero))
     }
 
@@ -207,7 +208,7 @@ mod brain {
 
     impl Bf16 {
         pub fn detect() -> Option<Self> {
-            V4::try_new().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+            if is_x86_feature_detected!("avx512bf16") { V4::try_new().map(Self) } else { None }
         }
 
         /// Each element in the low half of a lane.

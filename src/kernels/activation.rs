@@ -38,7 +38,8 @@ impl Activation {
     /// An activation of two halves leaves its sigmoids in `openings`, unless that is empty.
     #[inline(always)]
     pub fn forward<M: SimdBackend>(self, machine: M, sum: &[f32], out: &mut [M::Element], openings: &mut [M::Element]) {
-        let (width, one) = (out.len(), machine.splat(1.0));
+        let width = out.len();
+        let one = machine.splat(1.0);
         match self {
             Self::Identity => map(
                 machine,
@@ -94,8 +95,8 @@ impl Activation {
     ) {
         // With one half and no padding, all the rows are one.
         let width = if self.halves() == 1 && width.is_multiple_of(M::LANES) { out.len() } else { width };
-        let (stride, kept) =
-            ((width * self.halves() as usize).next_multiple_of(M::LANES), if openings.is_empty() { 0 } else { width });
+        let stride = (width * self.halves() as usize).next_multiple_of(M::LANES);
+        let kept = if openings.is_empty() { 0 } else { width };
         for (row, (sum, out)) in sums.chunks(stride).zip(out.chunks_exact_mut(width)).enumerate() {
             self.forward(machine, sum, out, part_mut(openings, row, kept));
         }
@@ -204,7 +205,8 @@ pub fn total<M: SimdBackend>(machine: M, values: &[f32]) -> f32 {
 /// Replaces each logit with `exp((logit - largest) * sharpness)`, and returns the largest and the sum.
 #[inline(always)]
 pub fn exponentiate<M: SimdBackend>(machine: M, logits: &mut [f32], sharpness: f32) -> (f32, f32) {
-    let (peak, mut sum) = (largest(machine, logits), machine.splat(0.0));
+    let peak = largest(machine, logits);
+    let mut sum = machine.splat(0.0);
     let (whole, rest) = logits.split_at_mut(logits.len() / M::LANES * M::LANES);
     for vector in whole.chunks_exact_mut(M::LANES) {
         let weights = machine.exp((machine.load_f32(vector) - peak) * sharpness);

@@ -138,7 +138,8 @@ pub fn scaled_crops(images: &Tensor, crops: &Tensor, size: [i64; 2], factor: i64
     let factor = factor as usize;
     let scale = 2.0 / (255 * factor * factor) as f32;
     let inputs = [images, crops].map(Tensor::contiguous);
-    let (images, crops) = (values::<u8>(&inputs[0]), values::<i64>(&inputs[1]));
+    let images = values::<u8>(&inputs[0]);
+    let crops = values::<i64>(&inputs[1]);
     threads::map(values_mut::<f32>(&mut output).chunks_mut(rows * columns * 3).enumerate(), |(index, crop)| {
         let [top, mirrored, left] = [0, 1, 2].map(|kind| crops[kind * count + index] as usize);
         let mut sums = vec![0u16; columns * factor * 3];

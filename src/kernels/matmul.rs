@@ -28,7 +28,8 @@ impl Gather {
 
     /// Starts again with no runs, keeping the memory.
     pub fn reset(&mut self, rows: usize) {
-        (self.rows, self.extent) = (rows, 0);
+        self.rows = rows;
+        self.extent = 0;
         self.lengths.clear();
         self.starts.clear();
     }
@@ -84,12 +85,14 @@ impl Panels {
 
     /// Packs rows of words from pairs of matrices, whose rows start `step` apart. See `SimdBackend::words`.
     pub fn fill_pairs<M: SimdBackend>(&mut self, machine: M, runs: &[Pair<M::Element>], step: usize) {
-        let (columns, depth) = (self.columns, runs.iter().map(|run| run.0.len().div_ceil(step)).sum());
+        let columns = self.columns;
+        let depth = runs.iter().map(|run| run.0.len().div_ceil(step)).sum();
         self.write_panels::<M>(depth, |own, panel| {
             machine.vectorize(
                 #[inline(always)]
                 || {
-                    let (mut targets, live) = (panel.chunks_exact_mut(own.len()), own.end.min(columns));
+                    let mut targets = panel.chunks_exact_mut(own.len());
+                    let live = own.end.min(columns);
                     for (first, second) in runs {
                         for (row, target) in (0..first.len()).step_by(step).zip(&mut targets) {
                             let own = row + own.start..row + live;
@@ -103,21 +106,25 @@ impl Panels {
 
     /// As `of`, for the transpose of each block: a block has `columns` rows.
     pub fn of_transposed<M: SimdBackend>(blocks: &[&[M::Element]], columns: usize) -> Self {
-        let (mut packed, length) = (Self::new::<M>(columns), blocks[0].len() / columns);
+        let mut packed = Self::new::<M>(columns);
+        let length = blocks[0].len() / columns;
         let each = length.div_ceil(M::PER_WORD);
         packed.write_panels::<M>(blocks.len() * each, |own, panel| {
-            let (width, mut padded) = (own.len(), Scratch::default());
+            let width = own.len();
+            let mut padded = Scratch::default();
             if own.end > columns {
                 panel.fill(0.0);
             }
             for (block, target) in blocks.iter().zip(panel.chunks_exact_mut(each * width)) {
                 let rows = &block[own.start * length..own.end.min(columns) * length];
-                let whole = bytemuck::try_cast_slice(rows).ok().filter(|_| length.is_multiple_of(M::PER_WORD));
-                let words: &[f32] = whole.unwrap_or_else(|| {
-                    padded.reserve(rows.len() / length * each);
-                    spread(rows, length, bytemuck::cast_slice_mut(&mut padded), each * M::PER_WORD);
-                    &padded
-                });
+                let words: &[f32] = match bytemuck::try_cast_slice(rows) {
+                    Ok(words) if length.is_multiple_of(M::PER_WORD) => words,
+                    _ => {
+                        padded.reserve(rows.len() / length * each);
+                        spread(rows, length, bytemuck::cast_slice_mut(&mut padded), each * M::PER_WORD);
+                        &padded
+                    }
+                };
                 // A cache line of each row at a time.
                 for (line, target) in target.chunks_mut(16 * width).enumerate() {
                     for (column, row) in words.chunks_exact(each).enumerate() {

@@ -309,7 +309,8 @@ impl Kernel for Backward<'_> {
                     #[inline(always)]
                     || {
                         for at in machine.starts(columns) {
-                            let (mean, scale) = (machine.load_f32(&mean[at..]), machine.load_f32(&scale[at..]));
+                            let mean = machine.load_f32(&mean[at..]);
+                            let scale = machine.load_f32(&scale[at..]);
                             let (slope, offset) = (machine.load_f32(&slope[at..]), machine.load_f32(&offset[at..]));
                             for (x, gradient) in x.chunks_exact(columns).zip(gradient.chunks_exact_mut(columns)) {
                                 let direct = machine.load(&gradient[at..]).mul_add(scale, offset);

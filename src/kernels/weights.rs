@@ -31,7 +31,8 @@ impl Kernel for Mix<'_> {
     type Output = Tensor;
 
     fn run<M: SimdBackend>(self, machine: M) -> Tensor {
-        let (length, weight) = (last(self.weight), values::<f32>(self.weight));
+        let length = last(self.weight);
+        let weight = values::<f32>(self.weight);
         let mut output = pool::tensor(&[self.shares.size()[0], length as i64], Kind::Float);
         let rows = values_mut::<f32>(&mut output).chunks_mut(length).zip(values(self.shares).chunks(last(self.shares)));
         threads::map(rows, |(row, shares): (_, &[f32])| {
@@ -78,7 +79,9 @@ impl Kernel for PowerIteration<'_> {
     type Output = (Vec<f32>, Vec<f32>);
 
     fn run<M: SimdBackend>(self, machine: M) -> Self::Output {
-        let (machine, matrix, direction) = (Float(machine.simd()), values::<f32>(self.0), values::<f32>(self.1));
+        let machine = Float(machine.simd());
+        let matrix = values::<f32>(self.0);
+        let direction = values::<f32>(self.1);
         let (mut left, mut right) = (vec![0.0; matrix.len() / direction.len()], vec![0.0; direction.len()]);
         machine.vectorize(
             #[inline(always)]
@@ -109,7 +112,8 @@ impl Kernel for Combine<'_> {
 
     fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { matrix, scale, outer } = self;
-        let (columns, mut output) = (last(matrix), pool::tensor(&matrix.size(), Kind::Float));
+        let columns = last(matrix);
+        let mut output = pool::tensor(&matrix.size(), Kind::Float);
         let rows = BLOCK.div_ceil(columns);
         let blocks =
             values_mut::<f32>(&mut output).chunks_mut(rows * columns).zip(values::<f32>(matrix).chunks(rows * columns));

@@ -12,7 +12,7 @@ use super::params::{Init, Role, Scope};
 use super::{Activation, Mode, activate, constant, dense_convolution, native};
 use crate::backend::simd::InstructionSet;
 use crate::error::Result;
-use crate::kernels::strided::{self, Direction, Packed, stride_of};
+use crate::kernels::strided::{self, Direction, Grouping, Packed, stride_of};
 use crate::kernels::weights::mixed;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,12 +120,12 @@ impl Conv {
         let target = native(x);
         let kernel =
             |weight: &Tensor| if shape == Shape::Up { doubling_kernel(target, weight) } else { weight.shallow_clone() };
-        let frozen_on = target.filter(|_| mode.is_frozen);
+        let frozen_on = if mode.is_frozen { target } else { None };
         let apply = |weight: &dyn Fn() -> Tensor, bias: &Tensor, activation| match frozen_on {
             None => convolve(target, x, &kernel(&weight()), direction, bias, activation),
             Some(target) => {
-                let may_group = strided::may_group(x, bias, activation);
-                let pack = || Packed::new(target, &kernel(&weight()).to_kind(x.kind()), direction, may_group);
+                let grouping = Grouping::for_layer(x, bias, activation);
+                let pack = || Packed::new(target, &kernel(&weight()).to_kind(x.kind()), direction, grouping);
                 self.packed[usize::from(x.kind() == Kind::BFloat16)].get_or_init(pack).apply(x, bias, activation)
             }
         };
@@ -144,12 +144,12 @@ impl Conv {
 
     /// `[1 or N, 1 or 3, 1 or 3, columns]`
     fn regional_bias(&self, vector: Option<&Tensor>) -> Tensor {
-        let (columns, device) = (self.spec.outputs * self.spec.activation.halves(), self.weight.device());
-        let plain = self
-            .bias
-            .as_ref()
-            .map_or_else(|| Tensor::zeros(columns, (Kind::Float, device)), Tensor::shallow_clone)
-            .view([1, 1, 1, -1]);
+        let columns = self.spec.outputs * self.spec.activation.halves();
+        let device = self.weight.device();
+        let plain = match &self.bias {
+            Some(bias) => bias.view([1, 1, 1, -1]),
+            None => Tensor::zeros([1, 1, 1, columns], (Kind::Float, device)),
+        };
         let Some((weight, vector)) = self.condition.as_ref().zip(vector) else { return plain };
         let k = weight.size()[0];
         let mut by_tap =
@@ -166,7 +166,10 @@ impl Conv {
 fn doubling_kernel(target: Option<InstructionSet>, weight: &Tensor) -> Tensor {
     let shares = constant::both_axes(&[[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], weight.device());
     let taps = weight.view([9, -1]);
-    let taps = target.map_or_else(|| shares.to_kind(taps.kind()).matmul(&taps), |target| mixed(target, &shares, &taps));
+    let taps = match target {
+        Some(target) => mixed(target, &shares, &taps),
+        None => shares.to_kind(taps.kind()).matmul(&taps),
+    };
     taps.view([4, 4, weight.size()[2], -1])
 }
 
@@ -184,7 +187,7 @@ pub fn convolve(
     }
     let k = weight.size()[0];
     let stride = stride_of(k as usize) as i64;
-    let sum = dense_convolution(x, weight, [stride, (k - 1) / 2, 1], direction == Direction::Adjoint);
+    let sum = dense_convolution(x, weight, [stride, (k - 1) / 2, 1], direction);
     let mut bias = bias.to_kind(x.kind());
     if bias.size()[1] == 3 {
         for axis in [1, 2] {
@@ -207,7 +210,8 @@ mod tests {
     #[test]
     fn the_native_doubling_kernel_matches_libtorch_on_every_instruction_set() {
         compare_instruction_sets(|case, kind, target| {
-            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let mut leaves = Leaves::default();
             let [outputs, inputs] = [70, 70].map(|most| rng.random_range(1..=most));
             let weight = leaves.normal(rng, &[3, 3, outputs, inputs], 1.0, crate::nn::exact(kind));
             leaves.with_gradients(doubling_kernel(target, &weight), rng)
@@ -217,12 +221,14 @@ mod tests {
     #[test]
     fn native_values_and_gradients_match_libtorch_on_every_instruction_set() {
         compare_instruction_sets(|case, kind, target| {
-            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let mut leaves = Leaves::default();
             let [n, h, w, inputs, outputs] = [6, 19, 16, 70, 70].map(|most| rng.random_range(1..=most));
             let (k, direction) =
                 [(1, Direction::Direct), (3, Direction::Direct), (4, Direction::Direct), (4, Direction::Adjoint)]
                     [case as usize % 4];
-            let (inputs, outputs) = (if case % 7 == 0 { 32 } else { inputs }, if case % 8 == 1 { 3 } else { outputs });
+            let inputs = if case % 7 == 0 { 32 } else { inputs };
+            let outputs = if case % 8 == 1 { 3 } else { outputs };
             let size = if direction == Direction::Direct { [k, k, inputs, outputs] } else { [k, k, outputs, inputs] };
             let weight = leaves.normal(rng, &size, ((k * k * inputs) as f64).powf(-0.5), Kind::Float);
             let x = leaves.normal(rng, &[n, 2 * h, if case % 16 == 1 { 4 * w } else { 2 * w }, inputs], 1.0, kind);

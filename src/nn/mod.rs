@@ -18,6 +18,7 @@ use tch::{Device, Kind, Tensor};
 use crate::backend::{shim, simd::InstructionSet};
 pub use crate::kernels::activation::Activation;
 use crate::kernels::activation::LEAK;
+use crate::kernels::strided::Direction;
 
 /// How one forward pass runs.
 #[derive(Clone, Copy)]
@@ -58,7 +59,7 @@ pub fn uses_kernels(device: Device) -> bool {
 
 /// The native machine for tensors like `example`, if there is one.
 pub fn native(example: &Tensor) -> Option<InstructionSet> {
-    InstructionSet::best(example.kind()).filter(|_| uses_kernels(example.device()))
+    if uses_kernels(example.device()) { InstructionSet::best(example.kind()) } else { None }
 }
 
 /// Acts on the last dimension.
@@ -80,7 +81,8 @@ pub fn activate(activation: Activation, sum: &Tensor) -> Tensor {
 /// `noise` is `[H * W + N, C]` random bytes, whose sums wrap around. Each image's mask is exactly uniform, from far
 /// fewer random numbers than the batch has values.
 pub fn dropout(x: &Tensor, share: f64, noise: &Tensor) -> Tensor {
-    let (dropped, count) = ((share * 256.0).round().clamp(1.0, 255.0), x.size()[0]);
+    let dropped = (share * 256.0).round().clamp(1.0, 255.0);
+    let count = x.size()[0];
     let bytes = noise.slice(0, 0, -count, 1) + noise.slice(0, -count, None, 1).unsqueeze(1);
     x * bytes.ge(dropped as i64).view_as(x).to_kind(x.kind()) * (256.0 / (256.0 - dropped))
 }
@@ -108,22 +110,34 @@ pub fn exact(precision: Kind) -> Kind {
 }
 
 /// libtorch's convolution, with a `[rows, columns, fine channels, coarse channels]` kernel.
-fn dense_convolution(x: &Tensor, kernel: &Tensor, [stride, border, dilation]: [i64; 3], is_transposed: bool) -> Tensor {
-    let (x, kernel) = (x.permute([0, 3, 1, 2]), kernel.to_kind(x.kind()).permute([3, 2, 0, 1]).contiguous());
+fn dense_convolution(
+    x: &Tensor,
+    kernel: &Tensor,
+    [stride, border, dilation]: [i64; 3],
+    direction: Direction,
+) -> Tensor {
+    let x = x.permute([0, 3, 1, 2]);
+    let kernel = kernel.to_kind(x.kind()).permute([3, 2, 0, 1]).contiguous();
     // cuDNN would round f32 to TF32, which suits training but not a reported likelihood.
     let allow_tf32 = shim::is_recording(&[&kernel]);
+    let transposed = direction == Direction::Adjoint;
+    let output_padding = 0;
+    let groups = 1;
+    let benchmark = false;
+    let deterministic = false;
+    let cudnn_enabled = true;
     x.internal_convolution(
         &kernel,
         None::<Tensor>,
         stride,
         border,
         dilation,
-        is_transposed,
-        0,
-        1,
-        false,
-        false,
-        true,
+        transposed,
+        output_padding,
+        groups,
+        benchmark,
+        deterministic,
+        cudnn_enabled,
         allow_tf32,
     )
     .permute([0, 2, 3, 1])

@@ -57,8 +57,9 @@ impl BatchNorm {
         let [weight, bias] = &modulate([&self.weight, &self.bias], modulation);
         let rows = x.numel() as f64 / self.weight.numel() as f64;
         // One row has no variance to normalise by.
-        let Some(momentum) = mode.momentum.filter(|_| rows > 1.0) else {
-            return scale_and_shift(target, x, self.fold([weight, bias]), activation);
+        let momentum = match mode.momentum {
+            Some(momentum) if rows > 1.0 => momentum,
+            _ => return scale_and_shift(target, x, self.fold([weight, bias]), activation),
         };
         let Some(target) = target else {
             let kind = exact(x.kind());
@@ -129,7 +130,9 @@ fn modulate([weight, bias]: [&Tensor; 2], modulation: Option<&Tensor>) -> [Tenso
 /// `activation(x * scale + shift)` of `[N, H, W, C]` features, where the other two are `[C]` or `[N, C]`.
 fn scale_and_shift(target: Option<InstructionSet>, x: &Tensor, parts: [Tensor; 2], activation: Activation) -> Tensor {
     let columns = x.size()[x.dim() - 1];
-    if let Some(target) = target.filter(|_| !shim::is_recording(&[x, &parts[0], &parts[1]])) {
+    if let Some(target) = target
+        && !shim::is_recording(&[x, &parts[0], &parts[1]])
+    {
         let [scale, shift] = parts.map(|part| part.contiguous().view([-1, columns]));
         return target.run(&Affine { x: x.contiguous(), scale, shift, activation });
     }
@@ -177,8 +180,8 @@ mod tests {
     #[test]
     fn spectral_norm_takes_a_gradient_of_any_layout() {
         let rng = &mut random::stream(0, Purpose::Step, 0);
-        let (weight, direction) =
-            (random::normal(rng, &[2, 2, 3, 5]).set_requires_grad(true), random::normal(rng, &[5]));
+        let weight = random::normal(rng, &[2, 2, 3, 5]).set_requires_grad(true);
+        let direction = random::normal(rng, &[5]);
         let grad_output = random::normal(rng, &[5, 2, 2, 3]);
         let gradient = |normalised: Tensor| {
             let loss = (normalised.permute([3, 0, 1, 2]).contiguous() * &grad_output).sum(None);
@@ -192,7 +195,8 @@ mod tests {
     #[test]
     fn native_spectral_norm_matches_libtorch_on_every_instruction_set() {
         compare_instruction_sets(|case, kind, target| {
-            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let mut leaves = Leaves::default();
             let [rows, columns] = [300, 70].map(|most| rng.random_range(1..=most));
             let weight = leaves.normal(rng, &[2, rows, columns], 1.0, exact(kind));
             let direction = random::normal(rng, &[columns]).to_kind(exact(kind));
@@ -205,7 +209,8 @@ mod tests {
     #[test]
     fn native_values_gradients_and_statistics_match_libtorch_on_every_instruction_set() {
         compare_instruction_sets(|case, kind, target| {
-            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), Leaves::default());
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let mut leaves = Leaves::default();
             let [n, h, w, half] = [5, 12, 12, 40].map(|most| rng.random_range(2..=most));
             let [weight, bias] = [(); 2].map(|()| leaves.normal(rng, &[2 * half], 1.0, Kind::Float));
             let statistics = if target.is_some() { Kind::Float } else { kind };

@@ -31,7 +31,8 @@ pub struct Downsampler {
 impl Downsampler {
     /// With `is_pooled`, features are averaged over the image, so the vector says what is there and not where.
     pub fn new(scope: &Scope, size: [i64; 2], colours: i64, outputs: i64, is_pooled: bool) -> Result<Self> {
-        let (mut convs, mut width) = (Vec::new(), colours);
+        let mut convs = Vec::new();
+        let mut width = colours;
         while convs.is_empty() || halved(size, convs.len()).iter().any(|&side| side > 4) {
             let wider = 32 << convs.len().min(2);
             convs.push(Conv::new(&scope.at("convs").at(convs.len()), rectified(Shape::Down, width, wider))?);

@@ -6,6 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::{activate, constant, dense_convolution, native};
 use crate::backend::cuda;
+use crate::kernels::strided::Direction;
 pub use crate::kernels::tap_sum::{Finish, TapSum, Term};
 use crate::kernels::{Reach, Tap, fused};
 
@@ -59,7 +60,12 @@ fn convolve(Term { input, taps, weight }: &Term) -> Tensor {
     let kernel = Tensor::zeros([rows * columns, inputs, outputs], (weight.kind(), weight.device()))
         .index_copy(0, &constant::indices(&places, weight.device()), &weight)
         .view([rows, columns, inputs, outputs]);
-    dense_convolution(&input.constant_pad_nd([0, 0, left, right, top, bottom]), &kernel, [1, 0, dilation], false)
+    dense_convolution(
+        &input.constant_pad_nd([0, 0, left, right, top, bottom]),
+        &kernel,
+        [1, 0, dilation],
+        Direction::Direct,
+    )
 }
 
 #[cfg(test)]
@@ -77,7 +83,8 @@ mod tests {
         let mut leaves = testing::Leaves::default();
         let terms: Vec<Term> = (0..case % 3)
             .map(|_| {
-                let (inputs, spread) = (rng.random_range(1..40), rng.random_range(0..3));
+                let inputs = rng.random_range(1..40);
+                let spread = rng.random_range(0..3);
                 let window = (-2..=1).flat_map(|dy| (-2..=2).map(move |dx| Tap { dy: dy * spread, dx: dx * spread }));
                 let mut taps: Vec<Tap> = window.filter(|&tap| tap != Tap::CENTRE && rng.random_bool(0.5)).collect();
                 taps.push(Tap::CENTRE);
@@ -101,8 +108,13 @@ mod tests {
     #[test]
     #[cfg(target_os = "linux")]
     fn the_cuda_kernel_matches_the_reference_on_the_host() {
-        let results = |case: u64, kind, is_fused: bool| {
-            let (rng, mut leaves) = (&mut random::stream(case, Purpose::Step, 0), testing::Leaves::default());
+        enum Path {
+            Fused,
+            Reference,
+        }
+        let results = |case: u64, kind, path: Path| {
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let mut leaves = testing::Leaves::default();
             let [n, h, w, half] = [3, 4, 5, 40].map(|most| rng.random_range(1..=most));
             let half = if case.is_multiple_of(3) { 8 * half } else { half };
             let addends = (0..=case % 5).map(|_| leaves.normal(rng, &[n, h, w, 2 * half], 1.0, kind)).collect();
@@ -112,19 +124,18 @@ mod tests {
                 None => Finish::CrossEntropy(random::integers(rng, n * h * w * 2, half).view([n, h, w, 2])),
             };
             let program = cuda::on_host::OnHost { source: fused::SOURCE, threads: None, backwards: case % 8 < 4 };
-            let output = if is_fused {
-                fused::finish(std::sync::Arc::new(program), addends, &bias, &finish)
-            } else {
-                reference(&TapSum { terms: Vec::new(), addends, bias }, &finish)
+            let output = match path {
+                Path::Fused => fused::finish(std::sync::Arc::new(program), addends, &bias, &finish),
+                Path::Reference => reference(&TapSum { terms: Vec::new(), addends, bias }, &finish),
             };
             leaves.with_gradients(output, rng)
         };
         for case in 0..60 {
+            let expected = results(case, Kind::Double, Path::Reference);
+            testing::assert_close(case, &results(case, Kind::Float, Path::Fused), &expected, 1e-5);
             // In bf16, a fifth part is rounded as it joins the fourth, which can move a ReLU across its kink.
-            for (kind, tolerance) in
-                [(Kind::Float, 1e-5), (Kind::BFloat16, 1e-2)].into_iter().take(if case % 20 == 9 { 1 } else { 2 })
-            {
-                testing::assert_close(case, &results(case, kind, true), &results(case, Kind::Double, false), tolerance);
+            if case % 20 != 9 {
+                testing::assert_close(case, &results(case, Kind::BFloat16, Path::Fused), &expected, 1e-2);
             }
         }
     }

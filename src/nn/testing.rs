@@ -43,7 +43,8 @@ pub fn compare_instruction_sets(results: impl Fn(u64, Kind, Option<InstructionSe
 pub fn assert_close(case: u64, found: &[Tensor], expected: &[Tensor], tolerance: f64) {
     for (index, (found, expected)) in found.iter().zip(expected).enumerate() {
         assert_eq!(found.size(), expected.size());
-        let (error, size) = ((found - expected).norm().double_value(&[]), expected.norm().double_value(&[]));
+        let error = (found - expected).norm().double_value(&[]);
+        let size = expected.norm().double_value(&[]);
         assert!(error <= tolerance * (size + 1.0), "case {case}, result {index}: {error} of {size}, past {tolerance}");
     }
 }

@@ -83,8 +83,9 @@ impl Optimiser {
                 muon,
             });
         }
-        let (exp_avg, exp_avg_sq, ema) =
-            (values.zeros_like(), values.zeros_like(), settings.ema.map(|_| values.copy()));
+        let exp_avg = values.zeros_like();
+        let exp_avg_sq = values.zeros_like();
+        let ema = settings.ema.map(|_| values.copy());
         let numbers = Tensor::zeros(3, (Kind::Float, values.device()));
         Self { settings, params, segments, numbers, gradient: values.zeros_like(), values, exp_avg, exp_avg_sq, ema }
     }
@@ -119,7 +120,9 @@ impl Optimiser {
             let [values, gradient, exp_avg, exp_avg_sq] = [&self.values, &gradient, &self.exp_avg, &self.exp_avg_sq]
                 .map(|flat| flat.narrow(0, segment.start, segment.length));
             let decay = if segment.role == Role::Matrix { decay } else { 0.0 };
-            if let Some(([rows, columns], multiple)) = segment.muon.zip(muon_rate) {
+            if let Some([rows, columns]) = segment.muon
+                && let Some(multiple) = muon_rate
+            {
                 let [values, gradient, exp_avg] =
                     [values, gradient, exp_avg].map(|flat| flat.view([-1, rows, columns]));
                 muon::update(values, &gradient, exp_avg, &(&rate * multiple), decay, precision);

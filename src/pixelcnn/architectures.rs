@@ -101,7 +101,8 @@ fn single_stack(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id>
 
 /// A vertical stack over the rows above feeds a horizontal stack over the row so far.
 fn gated(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
-    let (Config { channels, dropout, .. }, reach) = (config.clone(), config.kernel / 2);
+    let Config { channels, kernel, dropout, .. } = *config;
+    let reach = kernel / 2;
     let above = convolution("conv", PIXELS, rectangle(-STEM..=-1, -STEM..=STEM, 1), channels, Identity);
     let mut vertical = graph.add(&scope.at("above"), above)?;
     let left = convolution("conv", PIXELS, rectangle(0..=0, -STEM..=0, 1), channels, Identity);
@@ -117,11 +118,9 @@ fn gated(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
         let mut gate = convolution("conv", horizontal, rectangle(0..=0, -reach..=0, dilation), channels, Gate);
         gate.links.push(("link", rows, vec![Tap::CENTRE]));
         let opened = graph.add(&scope.at("horizontal"), Spec { is_conditioned: true, dropout, gain: 3.0, ..gate })?;
-        let out = Spec {
-            addends: vec![horizontal],
-            ..pointwise("conv", opened, channels, if remaining > 0 { Identity } else { Relu })
-        };
-        horizontal = graph.add(&scope.at("out"), Spec { gain: 0.3, ..out })?;
+        let activation = if remaining > 0 { Identity } else { Relu };
+        let out = pointwise("conv", opened, channels, activation);
+        horizontal = graph.add(&scope.at("out"), Spec { addends: vec![horizontal], gain: 0.3, ..out })?;
     }
     Ok(horizontal)
 }

@@ -106,7 +106,8 @@ impl Graph {
     }
 
     pub fn add(&mut self, scope: &Scope, mut spec: Spec) -> Result<Id> {
-        let (width, halves) = (spec.width, spec.activation.halves());
+        let width = spec.width;
+        let halves = spec.activation.halves();
         if spec.is_conditioned && self.features[MAP].width > 0 {
             spec.links.push(("map", MAP, vec![Tap::CENTRE]));
         }
@@ -117,17 +118,19 @@ impl Graph {
         let init = Init::Uniform(spec.gain / (inputs as f64).sqrt());
         let mut links = Vec::new();
         for (name, source, mut taps) in spec.links {
-            let (scope, inputs) = (scope.at(name), self.features[source].width);
+            let scope = scope.at(name);
+            let inputs = self.features[source].width;
             let is_masked = taps.last() == Some(&Tap::CENTRE) && self.visible(source, 0) < inputs;
             let role = if source == MAP { Role::Other } else { Role::Matrix };
             let shape = [taps.len() as i64 - i64::from(is_masked), inputs, halves * width];
             let whole = (shape[0] > 0).then(|| scope.get("weight", &shape, init, role)).transpose()?;
             let block = |group| {
-                let (rows, share) = (self.visible(source, group), self.share(width, group));
+                let rows = self.visible(source, group);
+                let share = self.share(width, group);
                 let shape = [rows, halves * (share.end - share.start)];
                 (rows > 0).then(|| scope.get(&format!("centre{group}"), &shape, init, role)).transpose()
             };
-            let mut centre: Vec<_> = (0..if is_masked { self.groups } else { 0 }).map(block).collect::<Result<_>>()?;
+            let mut centre = if is_masked { (0..self.groups).map(block).collect::<Result<_>>()? } else { Vec::new() };
             if is_masked && centre.iter().all(Option::is_none) {
                 taps.pop();
                 centre.clear();
@@ -135,7 +138,9 @@ impl Graph {
             links.push(Link { source, taps, whole, centre });
         }
         let condition = (spec.is_conditioned && self.has_condition_bias).then_some(self.conditioned_columns);
-        self.conditioned_columns += condition.map_or(0, |_| halves * width);
+        if condition.is_some() {
+            self.conditioned_columns += halves * width;
+        }
         self.layers.push(Layer {
             links,
             addends: spec.addends,
@@ -154,7 +159,8 @@ impl Graph {
 
     /// `[taps, inputs, columns]` of a link into layer `id`, with zeros where the centre is masked.
     pub fn weight(&self, id: Id, link: &Link) -> Tensor {
-        let (inputs, halves) = (self.features[link.source].width, self.layers[id - FIRST_LAYER].activation.halves());
+        let inputs = self.features[link.source].width;
+        let halves = self.layers[id - FIRST_LAYER].activation.halves();
         let blocks = link.centre.iter().zip(0..).map(|(block, group)| {
             let share = self.share(self.features[id].width, group);
             let shape = [inputs, halves, share.end - share.start];
@@ -190,7 +196,8 @@ impl Graph {
         noise: Option<&Tensor>,
     ) -> Tensor {
         let map = conditioning.map.as_ref().map(|map| map.to_kind(mode.precision));
-        let (mut maps, mut finish) = (vec![Some(pixels), map], Some(finish));
+        let mut maps = vec![Some(pixels), map];
+        let mut finish = Some(finish);
         let widths =
             self.layers.iter().zip(&self.features[FIRST_LAYER..]).filter(|(layer, _)| layer.condition.is_some());
         let widths: Vec<i64> = widths.map(|(layer, features)| layer.activation.halves() * features.width).collect();
@@ -204,22 +211,28 @@ impl Graph {
             let read = |source: Id| maps[source].as_ref().expect("a map lives until its last reader").shallow_clone();
             let term =
                 |link: &Link| Term { input: read(link.source), taps: link.taps.clone(), weight: self.weight(id, link) };
-            let sum = TapSum {
-                terms: layer.links.iter().map(term).collect(),
-                addends: layer.addends.iter().copied().map(read).collect(),
-                bias: layer
-                    .condition
-                    .and_then(|_| shifts.next())
-                    .into_iter()
-                    .fold(self.bias(id), |bias, shift| bias + shift),
+            let terms = layer.links.iter().map(term).collect();
+            let addends = layer.addends.iter().copied().map(read).collect();
+            let bias = if layer.condition.is_some()
+                && let Some(shift) = shifts.next()
+            {
+                self.bias(id) + shift
+            } else {
+                self.bias(id)
             };
-            let finish =
-                finish.take_if(|_| id + 1 == self.features.len()).unwrap_or(Finish::Activate(layer.activation));
-            let mut output = tap_sum::evaluate(sum, finish);
+            let is_last = id + 1 == self.features.len();
+            let finish = if is_last {
+                finish.take().expect("one layer is the last")
+            } else {
+                Finish::Activate(layer.activation)
+            };
+            let mut output = tap_sum::evaluate(TapSum { terms, addends, bias }, finish);
             if let Some(norm) = &layer.norm {
                 output = norm.forward(&output, Activation::Identity, mode);
             }
-            if let Some(noise) = (layer.dropout > 0.0).then(|| noises.next()).flatten() {
+            if layer.dropout > 0.0
+                && let Some(noise) = noises.next()
+            {
                 output = nn::dropout(&output, layer.dropout, &noise);
             }
             layer.sources().filter(|&source| last_reader[source] == id).for_each(|source| maps[source] = None);

@@ -148,7 +148,9 @@ impl Kernel for Job<'_> {
 
     fn run<M: SimdBackend>(self, machine: M) -> Result<Tensor> {
         let Self { native, plan, batch: Batch { noise, given: mut images, conditioning }, drawing, progress } = self;
-        let (machine, count, pixels) = (Float(machine.simd()), noise.size()[0] as usize, plan.height * plan.width);
+        let machine = Float(machine.simd());
+        let count = noise.size()[0] as usize;
+        let pixels = plan.height * plan.width;
         let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(conditioning.bias.as_ref())).collect();
         let mut next = plan.row_ops.len();
         let passes = plan.passes.iter().enumerate().map(|(pass, ops)| {
@@ -166,18 +168,21 @@ impl Kernel for Job<'_> {
             noise: values(&noise),
         };
 
-        let (each, map) = (count.div_ceil(threads::count()), conditioning.map.map(|map| map.contiguous()));
-        let (map, widest) =
-            (map.as_ref().map_or(&[][..], values::<f32>), native.ops.iter().map(|op| op.weights.stride).max());
+        let each = count.div_ceil(threads::count());
+        let map = conditioning.map.map(|map| map.contiguous());
+        let map = map.as_ref().map_or(&[][..], values::<f32>);
+        let widest = native.ops.iter().map(|op| op.weights.stride).max();
         let blocks = values_mut::<i32>(&mut images).chunks_mut(each * pixels * plan.colours).enumerate();
         let mut blocks: Vec<Block> = threads::map(blocks, |(block, values)| {
-            let (first, [height, width, colours, levels]) = (block * each, shared.shape);
+            let first = block * each;
+            let [height, width, colours, levels] = shared.shape;
             let mut state = Scratch::zeros(values.len() / (height * width * colours) * native.state_size);
             for (image, state) in (first..).zip(state.chunks_mut(native.state_size)) {
                 let own = part(map, image, map.len() / count);
                 state[native.buffers[MAP].start..][..own.len()].copy_from_slice(own);
             }
-            let (gather, sums) = (Gather::new(0, 1), Scratch::zeros(BAND * widest.unwrap_or(0)));
+            let gather = Gather::new(0, 1);
+            let sums = Scratch::zeros(BAND * widest.unwrap_or(0));
             Block { first, values, state, rows: Vec::new(), gather, sums, dealer: Dealer::new(drawing, levels) }
         });
 
@@ -205,7 +210,8 @@ impl Block<'_> {
     }
 
     fn select(&mut self, shared: &Shared, sites: &[Site]) {
-        let (first, size) = (self.first, shared.native.state_size);
+        let first = self.first;
+        let size = shared.native.state_size;
         self.rows.clear();
         for image in 0..self.state.len() / size {
             self.rows.extend(sites.iter().map(|&site| Row { image: first + image, state: image * size, site }));
@@ -213,8 +219,11 @@ impl Block<'_> {
     }
 
     fn run<M: SimdBackend<Element = f32>>(&mut self, machine: M, op: &Packed, biases: &[f32]) {
-        let (state, sums, gather) = (&mut self.state[..], &mut self.sums[..], &mut self.gather);
-        let (stride, bias_step) = (op.weights.stride, if biases.len() > op.columns { op.columns } else { 0 });
+        let state = &mut self.state[..];
+        let sums = &mut self.sums[..];
+        let gather = &mut self.gather;
+        let stride = op.weights.stride;
+        let bias_step = if biases.len() > op.columns { op.columns } else { 0 };
         for rows in self.rows.chunks(BAND) {
             machine.vectorize(
                 #[inline(always)]
@@ -258,7 +267,8 @@ impl Block<'_> {
 
     /// Draws `drawn` colours of each selected pixel, and writes their input features.
     fn draw<M: SimdBackend>(&mut self, machine: M, shared: &Shared, drawn: Range<usize>) {
-        let ([height, width, colours, levels], native) = (shared.shape, shared.native);
+        let [height, width, colours, levels] = shared.shape;
+        let native = shared.native;
         let features = native.table.len() / (colours * levels);
         machine.vectorize(
             #[inline(always)]
@@ -266,8 +276,8 @@ impl Block<'_> {
                 for row in &self.rows {
                     let pixel = |image: usize| ((image * height + row.site.0) * width + row.site.1) * colours;
                     let values = &mut self.values[pixel(row.image - self.first)..][..colours];
-                    let (noise, outputs) =
-                        (&shared.noise[pixel(row.image)..], &self.state[row.address(&shared.outputs, Tap::CENTRE)..]);
+                    let noise = &shared.noise[pixel(row.image)..];
+                    let outputs = &self.state[row.address(&shared.outputs, Tap::CENTRE)..];
                     if let Some(mixture) = shared.mixture {
                         self.dealer.mixture(machine, mixture, outputs, noise, values);
                     } else if values[drawn.start] < 0 {

@@ -58,7 +58,8 @@ impl Dealer {
         values: &mut [i32],
     ) {
         let row = |index: i64| part(outputs, index as usize, mixture.components as usize);
-        let (half_bin, last) = (mixture.half_bin() as f32, self.weights.len() - 1);
+        let half_bin = mixture.half_bin() as f32;
+        let last = self.weights.len() - 1;
         row(0).clone_into(&mut self.posterior);
         for colour in 0..values.len() {
             // A component's mean, and the reciprocal of its scale.
@@ -78,8 +79,8 @@ impl Dealer {
                     let (mean, sharpness) = component(k, values, &self.scaled);
                     let half = half_bin * sharpness;
                     // The three factors of `Mixture::component_log_probs`. The edge bins are written again below.
-                    let (width, edges) =
-                        (machine.splat(-share * (-2.0 * half).exp_m1()), [self.weights[0], self.weights[last]]);
+                    let width = machine.splat(-share * (-2.0 * half).exp_m1());
+                    let edges = [self.weights[0], self.weights[last]];
                     for at in machine.starts(last + 1) {
                         let middle = (machine.load_f32(&self.scaled[at..]) - mean) * sharpness;
                         let mass = width / (((middle - half).exp() + 1.0) * ((middle * -1.0 - half).exp() + 1.0));
@@ -92,10 +93,15 @@ impl Dealer {
                 self.temper(machine);
                 values[colour] = self.pick(machine, noise[colour]) as i32;
             }
+            // Only later colours read the posterior.
+            if colour + 1 == values.len() {
+                break;
+            }
             let value = values[colour] as usize;
-            for k in (0..self.posterior.len()).filter(|_| colour + 1 < values.len()) {
+            for k in 0..self.posterior.len() {
                 let (mean, sharpness) = component(k, values, &self.scaled);
-                let (middle, half) = ((self.scaled[value] - mean) * sharpness, half_bin * sharpness);
+                let middle = (self.scaled[value] - mean) * sharpness;
+                let half = half_bin * sharpness;
                 self.posterior[k] += match value {
                     0 => log_sigmoid(middle + half),
                     _ if value == last => log_sigmoid(half - middle),
@@ -123,7 +129,8 @@ impl Dealer {
             self.weights.iter_mut().filter(|weight| **weight < least).for_each(|weight| *weight = 0.0);
         }
         if self.drawing.sharpness != 1.0 {
-            let (peak, sharpness) = (largest(machine, &self.weights), self.drawing.sharpness as f32);
+            let peak = largest(machine, &self.weights);
+            let sharpness = self.drawing.sharpness as f32;
             self.weights.iter_mut().for_each(|weight| *weight = (*weight / peak).powf(sharpness));
         }
     }
@@ -138,7 +145,8 @@ impl Dealer {
             if sum >= left {
                 break;
             }
-            (left, start) = (left - sum, start + M::LANES);
+            left -= sum;
+            start += M::LANES;
         }
         let reached = self.weights[start..].iter().position(|&weight| {
             left -= weight;

@@ -109,11 +109,13 @@ pub struct Plan {
 
 impl Plan {
     pub fn lower(model: &PixelCnn) -> Self {
-        let (graph, config) = (&model.graph, &model.config);
+        let graph = &model.graph;
+        let config = &model.config;
         let (height, width) = (config.height as usize, config.width as usize);
         let is_raster = graph.features[FIRST_LAYER..].iter().any(|features| features.is_early);
         let mut widths: Vec<usize> = graph.features.iter().map(|features| features.width as usize).collect();
-        let (mut row_ops, mut passes) = (Vec::new(), Vec::from_iter((0..graph.groups).map(|_| Vec::new())));
+        let mut row_ops = Vec::new();
+        let mut passes = Vec::from_iter((0..graph.groups).map(|_| Vec::new()));
         for (id, layer) in (FIRST_LAYER..).zip(&graph.layers) {
             if graph.features[id].is_early {
                 row_ops.push(lower_layer(graph, id, None, &Vec::from_iter(&layer.links)));
@@ -126,8 +128,11 @@ impl Plan {
                 if !early.is_empty() {
                     // Summed once per row, which also keeps these weights out of the cache between pixels.
                     let Op { reads, weight, bias, .. } = lower_layer(graph, id, Some(group), &early);
-                    let (target, columns) = (widths.len(), weight.size()[1] as usize);
-                    let (bias, activation, features) = (bias.zeros_like(), Activation::Identity, 0..columns);
+                    let target = widths.len();
+                    let columns = weight.size()[1] as usize;
+                    let bias = bias.zeros_like();
+                    let activation = Activation::Identity;
+                    let features = 0..columns;
                     row_ops.push(Op {
                         reads,
                         weight,
@@ -185,7 +190,8 @@ impl Plan {
     /// All the steps, in equal stretches of at most about `work` multiply-adds for one image.
     pub fn stretches(&self, work: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let total = self.height * self.width * self.ops().map(|op| op.weight.numel() + 64).sum::<usize>();
-        let (steps, length) = (self.steps(), self.steps().div_ceil(total.div_ceil(work)));
+        let steps = self.steps();
+        let length = self.steps().div_ceil(total.div_ceil(work));
         (0..steps).step_by(length).map(move |start| start..steps.min(start + length))
     }
 
@@ -198,8 +204,10 @@ impl Plan {
 
     /// The pixels that `row_ops` cover before `step`: none, or the row that it starts.
     pub fn row_sites(&self, step: usize) -> impl Iterator<Item = Site> + use<> {
-        let (y, starts_row) = (step / self.skew, !self.row_ops.is_empty() && step.is_multiple_of(self.skew));
-        (0..if starts_row { self.width } else { 0 }).map(move |x| (y, x))
+        let y = step / self.skew;
+        let starts_row = !self.row_ops.is_empty() && step.is_multiple_of(self.skew);
+        let count = if starts_row { self.width } else { 0 };
+        (0..count).map(move |x| (y, x))
     }
 
     /// The colours drawn after `pass`.
@@ -221,18 +229,21 @@ impl Plan {
 
 /// One group of a layer's features, or all of them, from `links` alone.
 fn lower_layer(graph: &Graph, id: Id, group: Option<i64>, links: &[&Link]) -> Op {
-    let (layer, width) = (&graph.layers[id - FIRST_LAYER], graph.features[id].width);
+    let layer = &graph.layers[id - FIRST_LAYER];
+    let width = graph.features[id].width;
     let share = group.map_or(0..width, |group| graph.share(width, group));
     let halves =
         (0..layer.activation.halves()).flat_map(|half| share.clone().map(move |feature| half * width + feature));
     let columns = Tensor::from_slice(&halves.collect::<Vec<_>>()).to_device(graph.device);
-    let (mut reads, mut blocks) =
-        (Vec::new(), vec![Tensor::zeros([0, columns.size()[0]], (Kind::Float, graph.device))]);
+    let mut reads = Vec::new();
+    let mut blocks = vec![Tensor::zeros([0, columns.size()[0]], (Kind::Float, graph.device))];
     for link in links {
-        let (weight, inputs) = (graph.weight(id, link).index_select(2, &columns), graph.features[link.source].width);
-        let visible = group
-            .filter(|_| link.taps.last() == Some(&Tap::CENTRE))
-            .map_or(inputs, |group| graph.visible(link.source, group));
+        let weight = graph.weight(id, link).index_select(2, &columns);
+        let inputs = graph.features[link.source].width;
+        let visible = match group {
+            Some(group) if link.taps.last() == Some(&Tap::CENTRE) => graph.visible(link.source, group),
+            _ => inputs,
+        };
         let (whole, centre) = link.taps.split_at(link.taps.len() - usize::from(visible < inputs));
         for (taps, features) in [(whole, inputs), (centre, visible)] {
             if !taps.is_empty() && features > 0 {

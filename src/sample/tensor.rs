@@ -34,18 +34,17 @@ struct State<'a> {
 impl State<'_> {
     /// A view of some features of a buffer, and the places of `taps` around each site in it.
     fn locate(&self, id: Id, features: Range<usize>, sites: &Tensor, taps: &[Tap]) -> (Tensor, Tensor) {
-        let (Plan { height, width, .. }, buffer, mut known) =
-            (self.plan, self.plan.buffers[id], self.places.borrow_mut());
+        let Plan { height, width, .. } = self.plan;
+        let buffer = self.plan.buffers[id];
+        let mut known = self.places.borrow_mut();
         let places = known.entry(([buffer.rows, buffer.columns, buffer.left], taps.to_vec())).or_insert_with(|| {
             let around =
                 |index: usize| taps.iter().map(move |&tap| buffer.place((index / width, index % width), tap) as i64);
             let places: Vec<i64> = (0..height * width).flat_map(around).collect();
             Tensor::from_slice(&places).view([-1, taps.len() as i64]).to_device(sites.device())
         });
-        (
-            self.buffers[id].narrow(2, features.start as i64, features.len() as i64),
-            places.index_select(0, sites).view(-1),
-        )
+        let view = self.buffers[id].narrow(2, features.start as i64, features.len() as i64);
+        (view, places.index_select(0, sites).view(-1))
     }
 
     /// `[B, sites, taps * features]`
@@ -91,9 +90,10 @@ pub fn sample(
     recorder: Option<Box<dyn Recorder>>,
     progress: Progress,
 ) -> Result<Tensor> {
-    let (device, size) = (plan.table.device(), batch.noise.size());
-    let (noise, mut images) =
-        (batch.noise.to_device(device).flatten(1, 2), batch.given.to_device(device).to_kind(Kind::Int64).flatten(1, 2));
+    let device = plan.table.device();
+    let size = batch.noise.size();
+    let noise = batch.noise.to_device(device).flatten(1, 2);
+    let mut images = batch.given.to_device(device).to_kind(Kind::Int64).flatten(1, 2);
     let zeros = |buffer: &super::plan::Buffer| {
         Tensor::zeros([size[0], buffer.places() as i64, buffer.width as i64], (Kind::Float, device))
     };
@@ -102,21 +102,27 @@ pub fn sample(
         state.buffers[MAP].narrow(1, 0, size[1] * size[2]).copy_(&map.flatten(1, 2));
     }
     let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(batch.conditioning.bias.as_ref())).collect();
-    let (levels, features) = (plan.levels as i64, plan.table.size()[1] as usize);
+    let levels = plan.levels as i64;
+    let features = plan.table.size()[1] as usize;
+    let (row_biases, pass_biases) = biases.split_at(plan.row_ops.len());
 
     let mut advance = |inputs: &Inputs| {
-        let (row, sites, mut biases) = (&inputs["row"], &inputs["sites"], biases.iter());
-        let row_ops = plan.row_ops.iter().zip(&mut biases);
-        row_ops.filter(|_| row.numel() > 0).for_each(|(op, bias)| state.run(op, bias, row));
-        let (noise, values) = (noise.index_select(1, sites), images.index_select(1, sites));
+        let row = &inputs["row"];
+        if row.numel() > 0 {
+            plan.row_ops.iter().zip(row_biases).for_each(|(op, bias)| state.run(op, bias, row));
+        }
+        let sites = &inputs["sites"];
+        let mut biases = pass_biases.iter();
+        let noise = noise.index_select(1, sites);
+        let values = images.index_select(1, sites);
         for (pass, ops) in plan.passes.iter().enumerate() {
             ops.iter().zip(&mut biases).for_each(|(op, bias)| state.run(op, bias, sites));
             let outputs = state.read(plan.outputs, ops[ops.len() - 1].features.clone(), sites, &[Tap::CENTRE]);
             for colour in plan.colours_of(pass) {
-                let logits = plan.mixture.map_or_else(
-                    || outputs.shallow_clone(),
-                    |mixture| mixture.logits(&outputs, &values, colour as i64),
-                );
+                let logits = match plan.mixture {
+                    Some(mixture) => mixture.logits(&outputs, &values, colour as i64),
+                    None => outputs.shallow_clone(),
+                };
                 let below = weights(&logits, drawing).cumsum(-1, Kind::Float);
                 let threshold = noise.narrow(2, colour as i64, 1) * below.narrow(2, levels - 1, 1);
                 let drawn = below.lt_tensor(&threshold).sum_dim_intlist(-1, false, Kind::Int64);
@@ -131,8 +137,8 @@ pub fn sample(
     let mut replay = Replay::new(device, recorder);
     for step in 0..plan.steps() {
         let index = |(y, x): Site| (y * plan.width + x) as i64;
-        let (row, sites) =
-            (Vec::from_iter(plan.row_sites(step).map(index)), Vec::from_iter(plan.sites(step).map(index)));
+        let row = Vec::from_iter(plan.row_sites(step).map(index));
+        let sites = Vec::from_iter(plan.sites(step).map(index));
         replay.run(&[("row", Tensor::from_slice(&row)), ("sites", Tensor::from_slice(&sites))].into(), &mut advance)?;
         progress((step + 1) as f64 / plan.steps() as f64)?;
     }

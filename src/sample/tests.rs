@@ -62,7 +62,8 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let (Model { network: model, config, .. }, conditions) = random_model(case, rng);
         let Config { height, width, colours, levels, .. } = config;
         let (temperature, top_k) = *[(1.0, None), (1.0, None), (0.6, None), (1.3, Some(3))].choose(rng).unwrap();
-        let (drawing, shape) = (SamplingOptions::new(temperature, top_k).unwrap(), [IMAGES, height, width, colours]);
+        let drawing = SamplingOptions::new(temperature, top_k).unwrap();
+        let shape = [IMAGES, height, width, colours];
         let given = random::integers(rng, shape.iter().product(), levels).view(shape);
         let known = random::uniform(rng, &shape).lt(if case % 5 == 0 { 0.4 } else { 0.0 });
         let request = Request {

@@ -16,8 +16,9 @@ pub fn change(smaller: &Tensor, larger: &Tensor) -> Tensor {
         let centred = pixels - &mean;
         (mean, centred.transpose(1, 2).bmm(&centred) / centred.size()[1])
     };
-    let (before, after) = (moments(&smaller.detach()), moments(larger));
-    (after.0 - before.0).square().mean(None) + (after.1 - before.1).square().mean(None) * 5.0
+    let (mean_before, covariance_before) = moments(&smaller.detach());
+    let (mean_after, covariance_after) = moments(larger);
+    (mean_after - mean_before).square().mean(None) + (covariance_after - covariance_before).square().mean(None) * 5.0
 }
 
 /// Pulls the mean colour of each of `cells` x `cells` parts of an image to that of its caption's real image.
@@ -49,7 +50,8 @@ impl Guidance {
 
     /// For a discriminator that has no handicap to go by.
     pub fn strength(self, discriminator_loss: &Tensor, step: &Tensor) -> Tensor {
-        let early = (step / -Self::FIRST_STEPS + 1.0).relu() * f64::from(self.starts_on);
+        let initial = if self.starts_on { 1.0 } else { 0.0 };
+        let early = (step / -Self::FIRST_STEPS + 1.0).relu() * initial;
         (1f64 - discriminator_loss.detach()).maximum(&early)
     }
 }
@@ -64,10 +66,11 @@ mod tests {
         assert_eq!(mean_gap(&real, &real.flip([1, 2]), 1).double_value(&[]), 0.0);
         assert!(mean_gap(&real, &real.flip([1, 2]), 2).double_value(&[]) > 0.0);
         assert_eq!(mean_gap(&real, &(&real + 2), 1).double_value(&[]), 600.0);
-        let strength = |starts_on, own: f32, step: f32| {
-            Guidance { starts_on, cells: 1 }.strength(&own.into(), &step.into()).double_value(&[])
-        };
-        assert_eq!([strength(false, 0.5, 0.0), strength(false, 1.5, 0.0)], [0.5, 0.0]);
-        assert_eq!([strength(true, 1.5, 0.0), strength(true, 1.5, 9999.0)], [1.0, 0.0]);
+        let strength =
+            |guidance: Guidance, own: f32, step: f32| guidance.strength(&own.into(), &step.into()).double_value(&[]);
+        let off = Guidance { starts_on: false, cells: 1 };
+        assert_eq!([strength(off, 0.5, 0.0), strength(off, 1.5, 0.0)], [0.5, 0.0]);
+        let on = Guidance { starts_on: true, cells: 1 };
+        assert_eq!([strength(on, 1.5, 0.0), strength(on, 1.5, 9999.0)], [1.0, 0.0]);
     }
 }

@@ -86,7 +86,11 @@ impl Convolutional {
             let parts = flat.split_with_sizes(Vec::from_iter(layer.iter().map(|weight| weight.numel() as i64)), 0);
             let weights: Vec<Tensor> = parts.iter().zip(layer).map(|(part, weight)| part.view_as(weight)).collect();
             let start = Tensor::zeros([1, count, width], (exact, tokens.device()));
-            steps = steps.gru(&start, &weights, true, 1, 0.0, steps.requires_grad(), false, true).0;
+            let has_biases = true;
+            let train = steps.requires_grad();
+            let bidirectional = false;
+            let batch_first = true;
+            steps = steps.gru(&start, &weights, has_biases, 1, 0.0, train, bidirectional, batch_first).0;
         }
         self.projection
             .forward(&((steps * &inside).sum_dim_intlist(1, false, None) / inside.sum_dim_intlist(1, false, None)))

@@ -101,7 +101,8 @@ impl Vocabulary {
     }
 
     pub fn tokens(&self, by_word: bool) -> i64 {
-        SPECIAL_TOKENS + if by_word { self.0.lists.words.len() } else { self.0.lists.characters.chars().count() } as i64
+        let known = if by_word { self.0.lists.words.len() } else { self.0.lists.characters.chars().count() };
+        SPECIAL_TOKENS + known as i64
     }
 
     /// At least one token. Unknown characters are left out, as they would only break up the known ones.

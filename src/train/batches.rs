@@ -26,9 +26,11 @@ impl Batches {
 
     fn example(&mut self, place: u64) -> i64 {
         let examples = self.order.len() as u64;
-        if self.epoch.replace(place / examples) != Some(place / examples) {
+        let epoch = place / examples;
+        if self.epoch != Some(epoch) {
+            self.epoch = Some(epoch);
             self.order.iter_mut().zip(0..).for_each(|(slot, index)| *slot = index);
-            self.order.shuffle(&mut random::stream(self.seed, Purpose::Order, place / examples));
+            self.order.shuffle(&mut random::stream(self.seed, Purpose::Order, epoch));
         }
         self.order[(place % examples) as usize]
     }

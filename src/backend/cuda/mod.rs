@@ -24,7 +24,8 @@ impl From<DriverError> for Error {
 pub fn compile(source: &str, capability: i32) -> Result<(Vec<u8>, String)> {
     // SAFETY: opens NVIDIA's own library.
     ensure!(unsafe { sys::is_culib_present() }, "NVRTC is missing: install a CUDA build of torch");
-    let (source, failed) = (CString::new(source).expect("source is text"), |error| invalid!("NVRTC failed: {error:?}"));
+    let source = CString::new(source).expect("source is text");
+    let failed = |error| invalid!("NVRTC failed: {error:?}");
     let program = result::create_program(&source, None).map_err(failed)?;
     let options = [format!("--gpu-architecture=sm_{capability}"), "--ptxas-options=-v".into()];
     // SAFETY: `program` lives until the last call, and `code` has the size that NVRTC asked for.
@@ -75,7 +76,8 @@ impl Program for OnGpu {
     /// On torch's current stream, and so in order with its operations and inside any graph that it records.
     unsafe fn launch(&self, job: *const c_void, blocks: u32, threads: u32) -> Result<()> {
         self.context.bind_to_thread()?;
-        let (function, stream) = (self.function.cu_function(), shim::cuda_stream(self.context.ordinal()).cast());
+        let function = self.function.cu_function();
+        let stream = shim::cuda_stream(self.context.ordinal()).cast();
         Ok(unsafe { launch_kernel(function, (blocks, 1, 1), (threads, 1, 1), 0, stream, &mut [job.cast_mut()]) }?)
     }
 }

@@ -47,7 +47,8 @@ static void thread_main() {
 extern "C" bool launch(const Job* job, int blocks, int threads, bool backwards) {
   constexpr size_t STACK = 1 << 15;
   std::vector<char> stacks(threads * STACK);
-  current = job, blockDim.x = threads;
+  current = job;
+  blockDim.x = threads;
   contexts.resize(threads);
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
     for (int thread = 0; thread < threads; ++thread) {

@@ -79,7 +79,8 @@ __device__ inline void elementwise(const Job& job, int row, int column) {
   const int width = job.width;
   const long long at = (long long)row * width + column;
   if (job.task == ACTIVATE && job.activation == GATE) {
-    Floats<V> value = total<T, V>(job, row, 2 * width, column), opening = total<T, V>(job, row, 2 * width, width + column);
+    Floats<V> value = total<T, V>(job, row, 2 * width, column);
+    Floats<V> opening = total<T, V>(job, row, 2 * width, width + column);
     for (int k = 0; k < V; ++k) {
       // The bound keeps an opening above zero, since the backward pass divides by it.
       opening[k] = 1.0f / (1.0f + expf(opening[k] < -40.0f ? 40.0f : -opening[k]));
@@ -93,17 +94,20 @@ __device__ inline void elementwise(const Job& job, int row, int column) {
     store<T, V>(job.output, at, value);
   } else if (job.task == THROUGH_NATS) {
     Floats<V> value = logits<T, V>(job, row, column);
-    const float log_total = ((const float*)job.saved)[row], upstream = ((const float*)job.upstream)[row];
+    const float log_total = ((const float*)job.saved)[row];
+    const float upstream = ((const float*)job.upstream)[row];
     const int target = job.targets[row];
     for (int k = 0; k < V; ++k) value[k] = (expf(value[k] - log_total) - (column + k == target)) * upstream;
     store<T, V>(job.gradient, at, value);
   } else {
-    Floats<V> upstream = load<T, V>(job.upstream, at), output = load<T, V>(job.output, at);
+    Floats<V> upstream = load<T, V>(job.upstream, at);
+    Floats<V> output = load<T, V>(job.output, at);
     if (job.activation == RELU) {
       for (int k = 0; k < V; ++k) upstream[k] = output[k] > 0.0f ? upstream[k] : 0.0f;
       return store<T, V>(job.gradient, at, upstream);
     }
-    Floats<V> opening = load<T, V>(job.saved, at), of_value, of_opening;
+    Floats<V> opening = load<T, V>(job.saved, at);
+    Floats<V> of_value, of_opening;
     for (int k = 0; k < V; ++k) {
       of_value[k] = upstream[k] * (opening[k] - output[k] * (output[k] / opening[k]));
       of_opening[k] = upstream[k] * (output[k] - output[k] * opening[k]);
@@ -116,13 +120,15 @@ __device__ inline void elementwise(const Job& job, int row, int column) {
 // A warp shares each row. Past the last row it repeats that one, so that every thread reaches every shuffle.
 template <typename T, int V>
 __device__ inline void nats(const Job& job, long long thread) {
-  const int lane = thread % WARP, row = thread / WARP < job.rows ? thread / WARP : job.rows - 1;
+  const int lane = thread % WARP;
+  const int row = thread / WARP < job.rows ? thread / WARP : job.rows - 1;
   float peak = -1e30f, sum = 0.0f;
   for (int level = lane * V; level < job.width; level += WARP * V) {
     Floats<V> value = logits<T, V>(job, row, level);
     float higher = peak;
     for (int k = 0; k < V; ++k) higher = fmaxf(higher, value[k]);
-    sum *= expf(peak - higher), peak = higher;
+    sum *= expf(peak - higher);
+    peak = higher;
     for (int k = 0; k < V; ++k) sum += expf(value[k] - peak);
   }
   float highest = peak;

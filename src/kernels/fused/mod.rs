@@ -67,10 +67,11 @@ impl Layer {
         let address = |tensor: Option<&Tensor>| tensor.map_or(null_mut(), Tensor::data_ptr);
         let parts = std::array::from_fn(|k| address(self.parts.get(k)));
         let [grad_output, output, saved, gradient] = tensors.map(address);
-        let (groups, pixels) = (self.targets.as_ref().map_or(1, last), (self.size[1] * self.size[2]) as usize);
+        let groups = self.targets.as_ref().map_or(1, last);
+        let pixels = (self.size[1] * self.size[2]) as usize;
         let rows = self.size[0] as usize * pixels * groups;
-        let (width, wide) =
-            (last(&self.bias) / groups / self.activation.halves() as usize, 16 / self.kind.elt_size_in_bytes());
+        let width = last(&self.bias) / groups / self.activation.halves() as usize;
+        let wide = 16 / self.kind.elt_size_in_bytes();
         let is_aligned =
             parts.iter().chain([&grad_output, &output, &saved, &gradient]).all(|at| at.addr().is_multiple_of(16));
         let vector = if is_aligned && width.is_multiple_of(wide) { wide } else { 1 };
@@ -89,7 +90,8 @@ impl Layer {
             pixels_an_image: pixels as i32,
             bias_stride: if self.bias.size()[0] > 1 { last(&self.bias) as i32 } else { 0 },
         };
-        let blocks = (rows * if task == Task::Nats { 32 } else { width / vector }).div_ceil(THREADS);
+        let threads_a_row = if task == Task::Nats { 32 } else { width / vector };
+        let blocks = (rows * threads_a_row).div_ceil(THREADS);
         // SAFETY: the tensors are contiguous and have the sizes that the job states.
         unsafe { self.program.launch((&raw const job).cast(), blocks as u32, THREADS as u32) }
             .unwrap_or_else(|error| panic!("{error}"));
@@ -103,12 +105,16 @@ pub fn finish(program: Arc<dyn Program>, mut parts: Vec<Tensor>, bias: &Tensor, 
         parts.push(rest);
     }
     let operands: Vec<&Tensor> = parts.iter().chain([bias]).collect();
-    let (recording, count, device) = (shim::is_recording(&operands), parts.len(), bias.device());
+    let recording = shim::is_recording(&operands);
+    let count = parts.len();
+    let device = bias.device();
     let (activation, targets) = match finish {
         Finish::Activate(activation) => (*activation, None),
         Finish::CrossEntropy(targets) => (Activation::Identity, Some(targets.contiguous())),
     };
-    let (size, kind, is_loss) = (parts[0].size(), parts[0].kind(), targets.is_some());
+    let size = parts[0].size();
+    let kind = parts[0].kind();
+    let is_loss = targets.is_some();
     let plain = |tensor: &Tensor| tensor.detach().contiguous();
     let mut layer =
         Layer { program, parts: parts.iter().map(plain).collect(), bias: plain(bias), targets, activation, size, kind };
@@ -117,13 +123,16 @@ pub fn finish(program: Arc<dyn Program>, mut parts: Vec<Tensor>, bias: &Tensor, 
         None => Tensor::empty([&layer.size[..3], &[layer.size[3] / activation.halves()]].concat(), (kind, device)),
     };
     let saved = (is_loss || (recording && activation == Activation::Gate)).then(|| output.empty_like());
-    layer.run(if is_loss { Task::Nats } else { Task::Activate }, [None, Some(&output), saved.as_ref(), None]);
+    let task = if is_loss { Task::Nats } else { Task::Activate };
+    layer.run(task, [None, Some(&output), saved.as_ref(), None]);
     if recording {
-        layer.parts.retain(|_| is_loss);
+        if !is_loss {
+            layer.parts.clear();
+        }
         let kept = (activation != Activation::Identity).then(|| output.detach());
         shim::record(&output, &operands, move |grad_output, wanted| {
-            let (grad_output, task) =
-                (grad_output.contiguous(), if is_loss { Task::ThroughNats } else { Task::ThroughActivation });
+            let grad_output = grad_output.contiguous();
+            let task = if is_loss { Task::ThroughNats } else { Task::ThroughActivation };
             let of_sum = if is_loss || kept.is_some() {
                 let of_sum = Tensor::empty(&layer.size[..], (kind, device));
                 layer.run(task, [Some(&grad_output), kept.as_ref(), saved.as_ref(), Some(&of_sum)]);

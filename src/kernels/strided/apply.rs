@@ -37,12 +37,16 @@ impl Kernel for Apply<'_> {
         let Self { packed, x, bias, activation } = self;
         let Packed { span, border, strides: [step, spacing], group, ref phases, columns, .. } = *packed;
         let [count, height, width, channels] = x.size4().map(<[i64; 4]>::from).expect("images").map(|n| n as usize);
-        let (sites, features) = ([height / step, width / step / group], columns / activation.halves() as usize);
+        let sites = [height / step, width / step / group];
+        let features = columns / activation.halves() as usize;
         let size = sites.map(|sites| sites * spacing);
         let mut output =
             pool::tensor(&[count, size[0], size[1] * group, features / group].map(|size| size as i64), x.kind());
-        let (x, regions, bias) = (values::<M::Element>(x), Regions::new(&bias.size(), size), values::<f32>(bias));
-        let (pixel_words, stride) = (channels.div_ceil(M::PER_WORD), phases[0].stride);
+        let x = values::<M::Element>(x);
+        let regions = Regions::new(&bias.size(), size);
+        let bias = values::<f32>(bias);
+        let pixel_words = channels.div_ceil(M::PER_WORD);
+        let stride = phases[0].stride;
         let row_words = (width + 2 * border) * pixel_words;
         let mut biases = Scratch::zeros(bias.len() * group / columns * stride);
         spread(&bias.repeat(group), columns, &mut biases, stride);
@@ -90,10 +94,12 @@ impl Kernel for Apply<'_> {
                     (line, x(from)..x(to), (from - band.start) * spacing * stride)
                 });
                 let start = (biases.len() == stride).then_some(&biases[..]);
-                for (line, pixels, at) in pieces.clone().filter(|_| start.is_none()) {
-                    let (image, y) = ((first + line) / sites[0], (first + line) % sites[0] * spacing + phase_y);
-                    for (x, sum) in pixels.zip(sums[at..].chunks_exact_mut(stride)) {
-                        sum.copy_from_slice(part(&biases, regions.row(image, y, x), stride));
+                if start.is_none() {
+                    for (line, pixels, at) in pieces.clone() {
+                        let (image, y) = ((first + line) / sites[0], (first + line) % sites[0] * spacing + phase_y);
+                        for (x, sum) in pixels.zip(sums[at..].chunks_exact_mut(stride)) {
+                            sum.copy_from_slice(part(&biases, regions.row(image, y, x), stride));
+                        }
                     }
                 }
                 for (phase_x, weights) in part(phases, phase_y, spacing).iter().enumerate() {

@@ -38,7 +38,8 @@ impl Kernel for ThroughActivation<'_> {
             pool::tensor(&whole.size(), whole.kind())
         };
         let mut of_bias = Tensor::zeros([count as i64, side, side, columns as i64], (Kind::Float, Device::Cpu));
-        let (grad_output, saved) = (values::<M::Element>(whole), values::<M::Element>(saved));
+        let grad_output = values::<M::Element>(whole);
+        let saved = values::<M::Element>(saved);
         let regions = Regions::new(&[1, side], [height, width]);
         let images =
             split(values_mut::<M::Element>(&mut of_sum), count).zip(split(values_mut::<f32>(&mut of_bias), count));
@@ -72,7 +73,8 @@ impl Kernel for ThroughActivation<'_> {
                 );
             },
         );
-        (if is_identity { whole.shallow_clone() } else { of_sum }, bias_size.map(|size| of_bias.sum_to_size(size)))
+        let of_sum = if is_identity { whole.shallow_clone() } else { of_sum };
+        (of_sum, bias_size.map(|size| of_bias.sum_to_size(size)))
     }
 }
 
@@ -93,7 +95,9 @@ impl Kernel for WeightGradient<'_> {
     fn run<M: SimdBackend>(self, machine: M) -> Tensor {
         let Self { fine, coarse, kernel } = self;
         let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| coarse.size()[axis] as usize);
-        let (channels, step, border) = (last(fine), stride_of(kernel), usize::from(kernel > 1));
+        let channels = last(fine);
+        let step = stride_of(kernel);
+        let border = usize::from(kernel > 1);
         let (fine, coarse) = (values::<M::Element>(fine), values::<M::Element>(coarse));
         let groups = count.div_ceil(M::PER_WORD);
         let pair = |all: &'_ [M::Element], group: usize, pixel: usize, size: usize| {
@@ -146,7 +150,8 @@ impl Kernel for WeightGradient<'_> {
             (start_of(first), panels)
         });
 
-        let (stride, weight_rows) = (columns.next_multiple_of(M::LANES), kernel * kernel * channels);
+        let stride = columns.next_multiple_of(M::LANES);
+        let weight_rows = kernel * kernel * channels;
         let block =
             weight_rows.div_ceil(threads::count() * weight_rows.div_ceil(192 * threads::count())).next_multiple_of(12);
         let zeros = Scratch::zeros(stride);

@@ -29,6 +29,21 @@ pub enum Direction {
     Adjoint,
 }
 
+/// Whether neighbouring output pixels may share a vector.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Grouping {
+    /// Images are a multiple of four wide, and get one bias and an activation of one half.
+    Allowed,
+    Never,
+}
+
+impl Grouping {
+    pub fn for_layer(x: &Tensor, bias: &Tensor, activation: Activation) -> Self {
+        let is_allowed = x.size()[2] % GROUP as i64 == 0 && bias.numel() == last(bias) && activation.halves() == 1;
+        if is_allowed { Self::Allowed } else { Self::Never }
+    }
+}
+
 pub fn stride_of(kernel: usize) -> usize {
     if kernel.is_multiple_of(2) { 2 } else { 1 }
 }
@@ -52,8 +67,8 @@ impl Regions {
         let region = |at: usize, size: usize| {
             if self.count == 1 { 0 } else { usize::from(at > 0) + usize::from(at + 1 == size) }
         };
-        ((if self.per_image { image } else { 0 } * self.count) + region(y, self.size[0])) * self.count
-            + region(x, self.size[1])
+        let image = if self.per_image { image } else { 0 };
+        (image * self.count + region(y, self.size[0])) * self.count + region(x, self.size[1])
     }
 }
 
@@ -73,10 +88,9 @@ pub struct Packed {
 }
 
 impl Packed {
-    /// `weight` has the type that `target` stores. With `may_group`, images are a multiple of four wide, and get one
-    /// bias and an activation of one half.
-    pub fn new(target: InstructionSet, weight: &Tensor, direction: Direction, may_group: bool) -> Self {
-        target.run(Pack(target, &weight.contiguous(), direction, may_group))
+    /// `weight` has the type that `target` stores.
+    pub fn new(target: InstructionSet, weight: &Tensor, direction: Direction, grouping: Grouping) -> Self {
+        target.run(Pack(target, &weight.contiguous(), direction, grouping))
     }
 
     /// `activation(convolution + bias)`, with no autograd history.
@@ -90,11 +104,6 @@ impl Packed {
     }
 }
 
-/// Whether a layer meets the terms of `Packed::new`.
-pub fn may_group(x: &Tensor, bias: &Tensor, activation: Activation) -> bool {
-    x.size()[2] % GROUP as i64 == 0 && bias.numel() == last(bias) && activation.halves() == 1
-}
-
 /// The differentiable `activation(convolution + bias)`, for an activation of one half.
 pub fn convolve(
     target: InstructionSet,
@@ -105,12 +114,13 @@ pub fn convolve(
     activation: Activation,
 ) -> Tensor {
     assert_eq!(activation.halves(), 1);
-    let (input, narrow) = (pool::converted(x, x.kind()), pool::converted(weight, x.kind()));
-    let output = tch::no_grad(|| {
-        Packed::new(target, &narrow, direction, may_group(x, bias, activation)).apply(&input, bias, activation)
-    });
+    let input = pool::converted(x, x.kind());
+    let narrow = pool::converted(weight, x.kind());
+    let grouping = Grouping::for_layer(x, bias, activation);
+    let output = tch::no_grad(|| Packed::new(target, &narrow, direction, grouping).apply(&input, bias, activation));
     if shim::is_recording(&[x, weight, bias]) {
-        let (saved, bias_size) = (output.detach(), bias.size());
+        let saved = output.detach();
+        let bias_size = bias.size();
         shim::record(&output, &[x, weight, bias], move |grad_output, wanted| {
             let bias_size = wanted[2].then_some(&bias_size[..]);
             let (of_sum, of_bias) = target.run(ThroughActivation {
@@ -123,7 +133,7 @@ pub fn convolve(
                 Direction::Direct => (Direction::Adjoint, &input, &of_sum),
                 Direction::Adjoint => (Direction::Direct, &of_sum, &input),
             };
-            let of_x = wanted[0].then(|| Packed::new(target, &narrow, back, false).without_bias(&of_sum));
+            let of_x = wanted[0].then(|| Packed::new(target, &narrow, back, Grouping::Never).without_bias(&of_sum));
             let kernel = narrow.size()[0] as usize;
             let of_weight = wanted[1].then(|| {
                 // At stride 1 the sides can swap, so that three colours do not waste most of each vector.
@@ -149,7 +159,7 @@ impl Fixed {
     /// `weight` has the type that `target` stores.
     pub fn new(target: InstructionSet, weight: &Tensor) -> Self {
         let [forward, backward] =
-            [Direction::Direct, Direction::Adjoint].map(|way| Packed::new(target, weight, way, false));
+            [Direction::Direct, Direction::Adjoint].map(|way| Packed::new(target, weight, way, Grouping::Never));
         Self { forward, backward: Arc::new(backward) }
     }
 
@@ -169,18 +179,20 @@ impl Fixed {
     }
 }
 
-struct Pack<'a>(InstructionSet, &'a Tensor, Direction, bool);
+struct Pack<'a>(InstructionSet, &'a Tensor, Direction, Grouping);
 
 impl Kernel for Pack<'_> {
     type Output = Packed;
 
     fn run<M: SimdBackend>(self, machine: M) -> Packed {
-        let Self(target, weight, direction, may_group) = self;
+        let Self(target, weight, direction, grouping) = self;
         let [kernel, _, fine, coarse] = [0, 1, 2, 3].map(|axis| weight.size()[axis] as usize);
-        if may_group && direction == Direction::Direct && kernel == 3 && GROUP * coarse <= M::LANES {
+        if grouping == Grouping::Allowed && direction == Direction::Direct && kernel == 3 && GROUP * coarse <= M::LANES
+        {
             // Three colours alone would waste most of a vector. Each pixel's kernel lies one column further along.
             let shifted = (0..GROUP as i64).map(|at| weight.constant_pad_nd([0, 0, 0, 0, at, GROUP as i64 - 1 - at]));
-            let (wide, columns) = (Tensor::cat(&shifted.collect::<Vec<_>>(), 3), GROUP * coarse);
+            let wide = Tensor::cat(&shifted.collect::<Vec<_>>(), 3);
+            let columns = GROUP * coarse;
             let phases = vec![Panels::of(machine, values(&wide).chunks(fine * columns), columns)];
             return Packed { target, span: 3, border: 1, strides: [1, 1], group: GROUP, phases, columns };
         }

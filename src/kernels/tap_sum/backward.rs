@@ -39,14 +39,17 @@ impl Kernel for Backward<'_> {
 
     fn run<M: SimdBackend>(self, machine: M) -> Vec<Option<Tensor>> {
         let Self { sum, addends, finish, saved, grad_output, wanted } = self;
-        let ((count, shape), kind) = (sum.shape(), sum.example().kind());
-        let (pixels, columns, width) = (shape.height * shape.width, shape.channels, last(grad_output));
+        let (count, shape) = sum.shape();
+        let kind = sum.example().kind();
+        let pixels = shape.height * shape.width;
+        let columns = shape.channels;
+        let width = last(grad_output);
         let (activation, from_features, from_nats) = match finish {
             Finish::Activate(activation) => (Some(*activation), values::<M::Element>(grad_output), &[][..]),
             Finish::CrossEntropy(_) => (None, &[][..], values::<f32>(grad_output)),
         };
-        let (is_identity, saved) =
-            (activation == Some(Activation::Identity), saved.each_ref().map(values::<M::Element>));
+        let is_identity = activation == Some(Activation::Identity);
+        let saved = saved.each_ref().map(values::<M::Element>);
 
         let adjoint = |term: &Term| {
             Convolution::adjoint(machine, shape, &term.taps, values(&term.weight.to_kind(kind).contiguous()))
@@ -116,15 +119,16 @@ impl Kernel for Backward<'_> {
             for (weight, &(input, _, channels)) in worker.weights.iter_mut().zip(&inputs) {
                 weight.set_image(machine, part(input, image, pixels * channels));
             }
+            if inputs.is_empty() {
+                return;
+            }
             // What the next image starts with was written long ago, and has left the cache.
             let cold = [from_features].into_iter().chain(inputs.iter().map(|input| input.0)).chain(saved);
             let mut next = cold
                 .filter(|all| image + 1 < count && !all.is_empty())
                 .map(|all| part(all, image + 1, all.len() / count));
             let rows = band_rows::<M>(shape.width);
-            for (band, of_band) in
-                of_sum.chunks(rows * shape.width * columns).enumerate().filter(|_| !inputs.is_empty())
-            {
+            for (band, of_band) in of_sum.chunks(rows * shape.width * columns).enumerate() {
                 worker.packed.fill_pairs(machine, &row_pairs::<M>(of_band, shape.width * columns), columns);
                 worker.weights.iter_mut().for_each(|weight| {
                     weight.add_band(machine, band * rows, &worker.packed, next.next().unwrap_or_default())

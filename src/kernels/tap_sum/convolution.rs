@@ -16,6 +16,12 @@ pub struct Shape {
     pub channels: usize,
 }
 
+/// How each tap's block of the weight is read.
+enum Orientation {
+    AsStored,
+    Transposed,
+}
+
 /// Weights and addresses, shared by all threads.
 pub struct Convolution {
     shape: Shape,
@@ -29,13 +35,19 @@ pub struct Convolution {
 impl Convolution {
     /// `weight` is `[taps, shape.channels, outputs]`.
     pub fn new<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
-        Self::of_blocks(machine, shape, taps, weight.chunks(weight.len() / taps.len()).collect(), false)
+        Self::of_blocks(machine, shape, taps, weight.chunks(weight.len() / taps.len()).collect(), Orientation::AsStored)
     }
 
     /// Turns the gradient of a convolution's outputs, which have `shape`, into that of its inputs.
     pub fn adjoint<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
         let mirrored: Vec<Tap> = taps.iter().rev().map(|tap| Tap { dy: -tap.dy, dx: -tap.dx }).collect();
-        Self::of_blocks(machine, shape, &mirrored, weight.rchunks(weight.len() / taps.len()).collect(), true)
+        Self::of_blocks(
+            machine,
+            shape,
+            &mirrored,
+            weight.rchunks(weight.len() / taps.len()).collect(),
+            Orientation::Transposed,
+        )
     }
 
     fn of_blocks<M: SimdBackend>(
@@ -43,9 +55,10 @@ impl Convolution {
         shape: Shape,
         taps: &[Tap],
         blocks: Vec<&[M::Element]>,
-        is_transposed: bool,
+        orientation: Orientation,
     ) -> Self {
-        let (reach, pixel_words) = (Reach::of(taps), shape.channels.div_ceil(M::PER_WORD));
+        let reach = Reach::of(taps);
+        let pixel_words = shape.channels.div_ceil(M::PER_WORD);
         let columns = reach.left + shape.width + reach.right;
         let mut gather = Gather::new(shape.height * shape.width, 1);
         for run in taps.chunk_by(|a, b| a.dy == b.dy && a.dx + 1 == b.dx) {
@@ -54,18 +67,19 @@ impl Convolution {
             gather.push(run.len() * pixel_words, (0..shape.height).flat_map(row));
         }
         let outputs = blocks[0].len() / shape.channels;
-        let weights = if is_transposed {
-            Panels::of_transposed::<M>(&blocks, outputs)
-        } else {
-            Panels::of(machine, blocks, outputs)
+        let weights = match orientation {
+            Orientation::AsStored => Panels::of(machine, blocks, outputs),
+            Orientation::Transposed => Panels::of_transposed::<M>(&blocks, outputs),
         };
         Self { shape, reach, pixel_words, gather, weights }
     }
 
     /// `image` as words inside a border of zeros. `scratch` starts empty and serves this convolution alone.
     pub fn bordered<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
-        let (Shape { height, width, channels }, reach) = (self.shape, self.reach);
-        let (pixel, columns) = (self.pixel_words * M::PER_WORD, reach.left + width + reach.right);
+        let Shape { height, width, channels } = self.shape;
+        let reach = self.reach;
+        let pixel = self.pixel_words * M::PER_WORD;
+        let columns = reach.left + width + reach.right;
         if let Ok(words) = bytemuck::try_cast_slice(image)
             && reach == Reach::default()
             && pixel == channels

@@ -24,16 +24,19 @@ impl Kernel for Forward<'_> {
 
     fn run<M: SimdBackend>(self, machine: M) -> (Tensor, Tensor) {
         let Self { sum, finish, recording } = self;
-        let ((count, shape), kind) = (sum.shape(), sum.example().kind());
-        let (pixels, columns) = (shape.height * shape.width, shape.channels);
+        let (count, shape) = sum.shape();
+        let kind = sum.example().kind();
+        let pixels = shape.height * shape.width;
+        let columns = shape.channels;
         let stride = columns.next_multiple_of(M::LANES);
         let (activation, targets, width, groups) = match finish {
             Finish::Activate(activation) => (Some(*activation), &[][..], columns / activation.halves() as usize, 0),
             Finish::CrossEntropy(targets) => (None, values::<i64>(targets), 0, last(targets)),
         };
         let kept = if recording { columns - width } else { 0 };
-        let (mut output, mut nats, mut saved) =
-            (sum.empty(width, kind), sum.empty(groups, Kind::Float), sum.empty(kept, kind));
+        let mut output = sum.empty(width, kind);
+        let mut nats = sum.empty(groups, Kind::Float);
+        let mut saved = sum.empty(kept, kind);
 
         let terms: Vec<(Convolution, &[M::Element])> = (sum.terms.iter())
             .map(|Term { input, taps, weight }| {
@@ -79,18 +82,16 @@ impl Kernel for Forward<'_> {
                             convolution.multiply(machine, input, band.clone(), sums);
                         }
                         if let Some(activation) = activation {
-                            let (output, saved) = (
-                                &mut output[band.start * width..band.end * width],
-                                &mut saved[band.start * kept..band.end * kept],
-                            );
+                            let output = &mut output[band.start * width..band.end * width];
+                            let saved = &mut saved[band.start * kept..band.end * kept];
                             return activation.forward_rows(machine, sums, width, output, saved);
                         }
                         for (pixel, sum) in band.clone().zip(sums.chunks_exact_mut(stride)) {
                             let saved = part_mut(saved, pixel, kept);
                             for group in 0..groups {
                                 let target = targets[(image * pixels + pixel) * groups + group] as usize;
-                                let (logits, saved) =
-                                    (part_mut(sum, group, columns / groups), part_mut(saved, group, kept / groups));
+                                let logits = part_mut(sum, group, columns / groups);
+                                let saved = part_mut(saved, group, kept / groups);
                                 nats[pixel * groups + group] = cross_entropy(machine, logits, target, saved);
                             }
                         }

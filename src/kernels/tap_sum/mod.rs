@@ -79,10 +79,8 @@ impl TapSum {
         // A gate with no convolution is quick to run again, which in f32 is worth the memory.
         let is_gate = matches!(finish, Finish::Activate(activation) if activation.halves() == 2);
         let is_rerun = is_gate && sum.terms.is_empty() && sum.example().kind() == Kind::Float;
-        let run = move |sum: &Self, finish: &Finish, recording| {
-            tch::no_grad(|| target.run(Forward { sum, finish, recording }))
-        };
-        let (output, saved) = run(&sum, &finish, recording && !is_rerun);
+        let run = move |forward: Forward| tch::no_grad(|| target.run(forward));
+        let (output, saved) = run(Forward { sum: &sum, finish: &finish, recording: recording && !is_rerun });
         if recording {
             let operands: Vec<Tensor> = sum.operands().into_iter().map(Tensor::shallow_clone).collect();
             let is_linear = matches!(finish, Finish::Activate(Activation::Identity) | Finish::CrossEntropy(_));
@@ -91,8 +89,12 @@ impl TapSum {
             let addends = sum.addends.len();
             let sum = if is_rerun { sum } else { Self { addends: vec![sum.example().shallow_clone()], ..sum } };
             shim::record(&output, &operands.iter().collect::<Vec<_>>(), move |grad_output, wanted| {
-                let saved =
-                    [kept.shallow_clone(), if is_rerun { run(&sum, &finish, true).1 } else { saved.shallow_clone() }];
+                let saved = if is_rerun {
+                    run(Forward { sum: &sum, finish: &finish, recording: true }).1
+                } else {
+                    saved.shallow_clone()
+                };
+                let saved = [kept.shallow_clone(), saved];
                 let grad_output = &grad_output.contiguous();
                 target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, grad_output, wanted })
             });

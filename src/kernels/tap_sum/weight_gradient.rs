@@ -33,7 +33,8 @@ pub fn row_pairs<M: SimdBackend>(band: &[M::Element], length: usize) -> Vec<Pair
 
 impl WeightGradient {
     pub fn new<M: SimdBackend>(shape: Shape, taps: &[Tap], outputs: usize) -> Self {
-        let (Shape { height, width, channels }, reach) = (shape, Reach::of(taps));
+        let Shape { height, width, channels } = shape;
+        let reach = Reach::of(taps);
         let row_words = (reach.left + width + reach.right) * channels;
         let corner = |tap: &Tap| ((reach.top as i64 + tap.dy) as usize, (reach.left as i64 + tap.dx) as usize);
         let band = band_rows::<M>(width).min(height);
@@ -58,8 +59,9 @@ impl WeightGradient {
     }
 
     pub fn set_image<M: SimdBackend>(&mut self, machine: M, image: &[M::Element]) {
-        let (Shape { width, channels, .. }, reach, length) =
-            (self.shape, self.reach, self.shape.width * self.shape.channels);
+        let Shape { width, channels, .. } = self.shape;
+        let reach = self.reach;
+        let length = width * channels;
         let row = |y: usize| y.checked_sub(reach.top).and_then(|y| image.get(y * length..(y + 1) * length));
         machine.vectorize(
             #[inline(always)]
@@ -77,15 +79,11 @@ impl WeightGradient {
     /// Adds the share of the band of `band_rows` rows that starts at row `top`, given its grad_output gradient.
     pub fn add_band<M: SimdBackend>(&mut self, machine: M, top: usize, grad_output: &Panels, ahead: &[M::Element]) {
         let Shape { height, width, .. } = self.shape;
-        let gather = &self.gathers[usize::from(top + band_rows::<M>(width).min(height) > height)];
-        let (rows, words) = (0..self.sums.len() / grad_output.stride, &self.words[top * self.row_words..]);
-        multiply(
-            machine,
-            words,
-            gather,
-            rows,
-            grad_output,
-            Sums::added_to(&mut self.sums, grad_output.stride).fetching(ahead),
-        );
+        let is_short = top + band_rows::<M>(width).min(height) > height;
+        let gather = &self.gathers[usize::from(is_short)];
+        let rows = 0..self.sums.len() / grad_output.stride;
+        let words = &self.words[top * self.row_words..];
+        let sums = Sums::added_to(&mut self.sums, grad_output.stride).fetching(ahead);
+        multiply(machine, words, gather, rows, grad_output, sums);
     }
 }

@@ -79,15 +79,19 @@ __device__ inline void multiply(const Job& job, const Op& op, const float* state
 __device__ inline void run(const Job& job, const Op op, float* state, const Sites& sites, float* shared) {
   const Place target = job.places[op.target];
   const int thread = threadIdx.x, threads = blockDim.x;
-  const int width = target.length, halves = op.activation == GATE ? 2 : 1;
+  const int width = target.length;
+  const int halves = op.activation == GATE ? 2 : 1;
   const float* bias = job.biases + (long long)blockIdx.x * job.bias_stride + op.bias;
   for (int first = 0; first < sites.count; first += ROWS) {
     for (int lowest = 0; lowest < width; lowest += SPAN) {
       // `shared` is [slices, ROWS, halves, span].
-      const int rows = least(ROWS, sites.count - first), span = least(SPAN, width - lowest), across = halves * span;
+      const int rows = least(ROWS, sites.count - first);
+      const int span = least(SPAN, width - lowest);
+      const int across = halves * span;
       const int slices = op.runs == 0 ? 0 : threads < across ? 1 : least(threads / across, 16);
       for (int item = thread; item < slices * across; item += threads) {
-        const int slice = item / across, own = item % across, column = own / span * width + lowest + own % span;
+        const int slice = item / across, own = item % across;
+        const int column = own / span * width + lowest + own % span;
         float* sums = shared + slice * ROWS * across + own;
         if (rows == 1) {
           multiply<1>(job, op, state, sites, first, rows, column, halves * width, slice, slices, sums, across);
@@ -128,7 +132,8 @@ __device__ inline float log_mass(const Job& job, const float* outputs, int k, in
     mean += tanhf(row(1 + 2 * job.colours + colour * (colour - 1) / 2 + earlier)) * (values[earlier] * 2 * half_bin - 1.0f);
   }
   const float sharpness = expf(-fmaxf(row(1 + job.colours + colour), job.least_log_scale));
-  const float middle = (level * 2 * half_bin - 1.0f - mean) * sharpness, half = half_bin * sharpness;
+  const float middle = (level * 2 * half_bin - 1.0f - mean) * sharpness;
+  const float half = half_bin * sharpness;
   if (level == 0) return log_sigmoid(middle + half);
   if (level == job.levels - 1) return log_sigmoid(half - middle);
   return log_sigmoid(middle + half) + log_sigmoid(half - middle) + logf(fmaxf(-expm1f(-2.0f * half), 1e-30f));
@@ -154,7 +159,9 @@ __device__ inline int pick(const float* weights, int count, float& left) {
   float before = left, rest = left;
   for (int k = 0; k < count; ++k) {
     if (weights[k] <= 0.0f) continue;
-    chosen = k, before = rest, rest -= weights[k];
+    chosen = k;
+    before = rest;
+    rest -= weights[k];
     if (rest <= 0.0f) break;
   }
   left = before;
@@ -163,7 +170,9 @@ __device__ inline int pick(const float* weights, int count, float& left) {
 
 // Draws one colour at up to SITES sites, and writes its input features.
 __device__ inline void draw(const Job& job, float* state, const Sites& sites, int colour, float* shared) {
-  const int thread = threadIdx.x, threads = blockDim.x, levels = job.levels, each = (levels + PARTS - 1) / PARTS;
+  const int thread = threadIdx.x, threads = blockDim.x;
+  const int levels = job.levels;
+  const int each = (levels + PARTS - 1) / PARTS;
   const Place pixels = job.places[0], outputs = job.places[1];
   const auto pixel = [&](int site) {
     const long long row = (long long)blockIdx.x * job.height + sites.y + site * sites.dy;
@@ -218,7 +227,8 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) entry(const Job job) 
   const int colours_a_pass = job.colours / job.passes;
   for (int index = job.first_step; index < job.last_step; ++index) {
     const Step step = job.steps[index];
-    const Sites row = {step.y, 0, 0, 1, job.width}, front = {step.y, step.x, 1, -job.skew, step.count};
+    const Sites row = {step.y, 0, 0, 1, job.width};
+    const Sites front = {step.y, step.x, 1, -job.skew, step.count};
     // Row ops come first, so one loop runs both kinds.
     for (int pass = 0, op = step.starts_row ? 0 : job.row_ops; pass < job.passes; ++pass) {
       for (; op < job.pass_ends[pass]; ++op) run(job, job.ops[op], state, op < job.row_ops ? row : front, shared);

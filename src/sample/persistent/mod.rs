@@ -78,8 +78,11 @@ fn place(buffer: Buffer, tap: Tap, first: usize, length: usize) -> [i32; 7] {
 impl Persistent {
     pub fn new(plan: &Plan, program: Arc<dyn Program>) -> Result<Self> {
         let centre = |id: usize, first, length| place(plan.buffers[id], Tap::CENTRE, first, length);
-        let (mut ops, mut places) = (Vec::new(), vec![centre(PIXELS, 0, 0), centre(plan.outputs, 0, 0)]);
-        let (mut weights, mut stored, mut bias) = (Vec::new(), 0, 0);
+        let mut ops = Vec::new();
+        let mut places = vec![centre(PIXELS, 0, 0), centre(plan.outputs, 0, 0)];
+        let mut weights = Vec::new();
+        let mut stored = 0;
+        let mut bias = 0;
         for op in plan.ops() {
             let target = places.len();
             places.push(centre(op.target, op.features.start, op.features.len()));
@@ -125,7 +128,8 @@ impl Persistent {
         drawing: SamplingOptions,
         progress: Progress,
     ) -> Result<Tensor> {
-        let (device, count) = (plan.table.device(), batch.noise.size()[0]);
+        let device = plan.table.device();
+        let count = batch.noise.size()[0];
         let [noise, values, table] =
             [&batch.noise, &batch.given, &plan.table].map(|all| all.to_device(device).contiguous());
         let state = Tensor::zeros([count, self.state_size as i64], (Kind::Float, device));
@@ -136,7 +140,8 @@ impl Persistent {
         let rows = if shifts.is_some() { count } else { 1 };
         let biases = Tensor::cat(&Vec::from_iter(plan.ops().map(|op| op.bias(shifts).expand([rows, -1], false))), 1);
         let [ops, places, pass_ends, steps, weights] = self.tables.each_ref().map(Tensor::data_ptr);
-        let (features, components) = (table.size()[1] as usize, plan.mixture.map_or(0, |mixture| mixture.components));
+        let features = table.size()[1] as usize;
+        let components = plan.mixture.map_or(0, |mixture| mixture.components);
         let mut job = Job {
             ops,
             places,
@@ -163,7 +168,8 @@ impl Persistent {
             least_log_scale: LEAST_LOG_SCALE as f32,
         };
         for steps in plan.stretches(WORK_BETWEEN_REPORTS) {
-            (job.first_step, job.last_step) = (steps.start as i32, steps.end as i32);
+            job.first_step = steps.start as i32;
+            job.last_step = steps.end as i32;
             // SAFETY: the job's tensors outlive the launch, which the next line waits for.
             unsafe { self.program.launch((&raw const job).cast(), count as u32, THREADS) }?;
             values.int64_value(&[0, 0, 0, 0]);

@@ -74,9 +74,9 @@ impl Pixels {
 /// The plain score, plus the cosine with the caption. Without that, the embedding head would never see a generated
 /// image, and the generator could satisfy it with the wrong colour.
 fn scores(outputs: &[Tensor], embeddings: Option<&Tensor>) -> Tensor {
-    let cosine =
-        embeddings.map(|embeddings| (nn::unit(&outputs[1]) * nn::unit(embeddings)).sum_dim_intlist(1, true, None));
-    cosine.into_iter().fold(outputs[0].shallow_clone(), |score, cosine| score + cosine)
+    let Some(embeddings) = embeddings else { return outputs[0].shallow_clone() };
+    let cosine = (nn::unit(&outputs[1]) * nn::unit(embeddings)).sum_dim_intlist(1, true, None);
+    &outputs[0] + cosine
 }
 
 impl Discriminator for Pixels {
@@ -86,18 +86,16 @@ impl Discriminator for Pixels {
         let both = captions.map(|captions| captions.embeddings.repeat([2, 1]));
         let scores = scores(&outputs, both.as_ref()).split(count, 0);
         let hinge = ((1f64 - &scores[0]).relu() + (&scores[1] + 1.0).relu()).mean(None);
-        let matching =
-            captions.map(|captions| nn::contrastive_loss(&outputs[1].narrow(0, 0, count), captions.embeddings));
-        matching.into_iter().fold(hinge, |loss, matching| loss + matching * MATCHING_WEIGHT)
+        let Some(captions) = captions else { return hinge };
+        let matching = nn::contrastive_loss(&outputs[1].narrow(0, 0, count), captions.embeddings);
+        hinge + matching * MATCHING_WEIGHT
     }
 
     fn generator_loss(&self, _: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
         let outputs = self.forward(&fake[0], precision);
-        let matching = captions.map(|captions| nn::contrastive_loss(&outputs[1], captions.embeddings));
-        matching
-            .into_iter()
-            .fold(-scores(&outputs, captions.map(|captions| captions.embeddings)).mean(None), |loss, matching| {
-                loss + matching * self.matching_weight
-            })
+        let Some(captions) = captions else { return -scores(&outputs, None).mean(None) };
+        let matching = nn::contrastive_loss(&outputs[1], captions.embeddings);
+        let adversarial = -scores(&outputs, Some(captions.embeddings)).mean(None);
+        adversarial + matching * self.matching_weight
     }
 }

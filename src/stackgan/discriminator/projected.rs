@@ -185,7 +185,10 @@ impl Discriminator for Projected {
         let hinges: Tensor =
             verdict.paired_scores(captions.map(|all| all.repeat([2, 1])).as_ref()).iter().map(hinge).sum();
         let loss = &hinges + self.handicap_loss(&(&hinges / self.heads.len() as f64));
-        verdict.matching_loss(captions).into_iter().fold(loss, |loss, matching| loss + matching * MATCHING_WEIGHT)
+        match verdict.matching_loss(captions) {
+            Some(matching) => loss + matching * MATCHING_WEIGHT,
+            None => loss,
+        }
     }
 
     fn generator_loss(&self, real: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
@@ -197,6 +200,9 @@ impl Discriminator for Projected {
             loss += discrepancy(real, fake) * DISCREPANCY_WEIGHT;
         }
         let weight = (self.level() * MATCHING_BOOST + 1.0) * self.matching_weight;
-        verdict.matching_loss(captions).into_iter().fold(loss, |loss, matching| loss + matching * &weight)
+        match verdict.matching_loss(captions) {
+            Some(matching) => loss + matching * &weight,
+            None => loss,
+        }
     }
 }
