@@ -107,8 +107,9 @@ pub trait SimdBackend: Copy + Send + Sync {
     /// Elements in a 32-bit word, the unit that `dot` multiplies.
     const PER_WORD: usize = 4 / size_of::<Self::Element>();
 
-    fn simd(self) -> Self::Simd;
-    /// Runs `work` with this machine's instructions enabled.
+    /// pulp's proof that the processor has the instructions.
+    fn token(self) -> Self::Simd;
+    /// Runs `work` with this back end's instructions enabled.
     fn vectorize<R>(self, work: impl FnOnce() -> R) -> R;
     fn load(self, source: &[Self::Element]) -> Lanes<Self::Simd>;
     fn store(self, target: &mut [Self::Element], values: Lanes<Self::Simd>);
@@ -119,15 +120,15 @@ pub trait SimdBackend: Copy + Send + Sync {
 
     #[inline(always)]
     fn splat(self, value: f32) -> Lanes<Self::Simd> {
-        Lanes(self.simd(), self.simd().splat_f32s(value))
+        Lanes(self.token(), self.token().splat_f32s(value))
     }
 
     #[inline(always)]
     fn load_f32(self, source: &[f32]) -> Lanes<Self::Simd> {
         match source.get(..Self::LANES) {
-            Some(full) => Lanes(self.simd(), bytemuck::pod_read_unaligned(bytemuck::cast_slice(full))),
+            Some(full) => Lanes(self.token(), bytemuck::pod_read_unaligned(bytemuck::cast_slice(full))),
             None if source.is_empty() => self.splat(0.0),
-            None => Lanes(self.simd(), self.simd().partial_load_f32s(source)),
+            None => Lanes(self.token(), self.token().partial_load_f32s(source)),
         }
     }
 
@@ -135,7 +136,7 @@ pub trait SimdBackend: Copy + Send + Sync {
     fn store_f32(self, target: &mut [f32], values: Lanes<Self::Simd>) {
         match target.get_mut(..Self::LANES) {
             Some(full) => full.copy_from_slice(bytemuck::cast_slice(&[values.1])),
-            None => self.simd().partial_store_f32s(target, values.1),
+            None => self.token().partial_store_f32s(target, values.1),
         }
     }
 
@@ -161,7 +162,7 @@ impl<S: Simd> SimdBackend for Float<S> {
     type Element = f32;
 
     #[inline(always)]
-    fn simd(self) -> S {
+    fn token(self) -> S {
         self.0
     }
 
@@ -231,7 +232,7 @@ mod brain {
         type Element = bf16;
 
         #[inline(always)]
-        fn simd(self) -> V4 {
+        fn token(self) -> V4 {
             self.0
         }
 
@@ -276,13 +277,13 @@ mod brain {
     }
 }
 
-/// Work that runs on any machine.
+/// Work that runs on any SIMD back end.
 pub trait Kernel {
     type Output;
-    fn run<M: SimdBackend>(self, machine: M) -> Self::Output;
+    fn run<M: SimdBackend>(self, simd: M) -> Self::Output;
 }
 
-/// A machine picked at run time.
+/// A SIMD back end picked at run time.
 #[derive(Clone, Copy)]
 pub enum InstructionSet {
     Float(Arch),
@@ -291,7 +292,7 @@ pub enum InstructionSet {
 }
 
 impl InstructionSet {
-    /// The fastest machine for `kind`, if this processor has one.
+    /// The fastest instruction set for `kind`, if this processor has one.
     pub fn best(kind: Kind) -> Option<Self> {
         match kind {
             Kind::Float => Some(Self::Float(Arch::new())),
@@ -312,7 +313,7 @@ impl InstructionSet {
         match self {
             Self::Float(arch) => arch.dispatch(OnFloats(kernel)),
             #[cfg(target_arch = "x86_64")]
-            Self::Bf16(machine) => kernel.run(machine),
+            Self::Bf16(simd) => kernel.run(simd),
         }
     }
 }

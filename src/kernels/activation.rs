@@ -35,49 +35,49 @@ impl Activation {
         }
     }
 
-    /// An activation of two halves leaves its sigmoids in `openings`, unless that is empty.
+    /// An activation of two halves leaves its sigmoids in `gates`, unless that is empty.
     #[inline(always)]
-    pub fn forward<M: SimdBackend>(self, machine: M, sum: &[f32], out: &mut [M::Element], openings: &mut [M::Element]) {
+    pub fn forward<M: SimdBackend>(self, simd: M, sum: &[f32], out: &mut [M::Element], gates: &mut [M::Element]) {
         let width = out.len();
-        let one = machine.splat(1.0);
+        let one = simd.splat(1.0);
         match self {
             Self::Identity => map(
-                machine,
+                simd,
                 sum,
                 out,
                 #[inline(always)]
                 |x| x,
             ),
             Self::Relu => map(
-                machine,
+                simd,
                 sum,
                 out,
                 #[inline(always)]
-                |x| x.max(machine.splat(0.0)),
+                |x| x.max(simd.splat(0.0)),
             ),
             Self::Leaky => map(
-                machine,
+                simd,
                 sum,
                 out,
                 #[inline(always)]
                 |x| x.max(x * LEAK),
             ),
             Self::Glu | Self::Gate => {
-                for at in machine.starts(width) {
-                    let first = machine.load_f32(&sum[at..]);
-                    let closing = machine.exp(machine.load_f32(&sum[width + at..]) * -1.0) + 1.0;
+                for at in simd.starts(width) {
+                    let first = simd.load_f32(&sum[at..]);
+                    let inverse_gate = simd.exp(simd.load_f32(&sum[width + at..]) * -1.0) + 1.0;
                     // tanh is a fraction too, so one division serves both.
                     let (above, below) = if self == Self::Gate {
-                        let decay = machine.exp(first * -2.0);
+                        let decay = simd.exp(first * -2.0);
                         (one - decay, one + decay)
                     } else {
                         (first, one)
                     };
-                    let share = one / (closing * below);
-                    if !openings.is_empty() {
-                        machine.store(&mut openings[at..], below * share);
+                    let share = one / (inverse_gate * below);
+                    if !gates.is_empty() {
+                        simd.store(&mut gates[at..], below * share);
                     }
-                    machine.store(&mut out[at..], above * share);
+                    simd.store(&mut out[at..], above * share);
                 }
             }
         }
@@ -87,29 +87,29 @@ impl Activation {
     #[inline(always)]
     pub fn forward_rows<M: SimdBackend>(
         self,
-        machine: M,
+        simd: M,
         sums: &[f32],
         width: usize,
         out: &mut [M::Element],
-        openings: &mut [M::Element],
+        gates: &mut [M::Element],
     ) {
         // With one half and no padding, all the rows are one.
         let width = if self.halves() == 1 && width.is_multiple_of(M::LANES) { out.len() } else { width };
         let stride = (width * self.halves() as usize).next_multiple_of(M::LANES);
-        let kept = if openings.is_empty() { 0 } else { width };
+        let kept = if gates.is_empty() { 0 } else { width };
         for (row, (sum, out)) in sums.chunks(stride).zip(out.chunks_exact_mut(width)).enumerate() {
-            self.forward(machine, sum, out, part_mut(openings, row, kept));
+            self.forward(simd, sum, out, part_mut(gates, row, kept));
         }
     }
 
-    /// The gradient of the sums behind rows of `width` outputs. `saved` is those outputs and their openings.
+    /// The gradient of the sums behind rows of `width` outputs. `saved` is those outputs and their gates.
     #[inline(always)]
     pub fn backward<M: SimdBackend>(
         self,
-        machine: M,
+        simd: M,
         grad_output: &[M::Element],
         width: usize,
-        [outputs, openings]: [&[M::Element]; 2],
+        [outputs, gates]: [&[M::Element]; 2],
         out: &mut [M::Element],
     ) {
         let leak = match self {
@@ -118,116 +118,113 @@ impl Activation {
             Self::Leaky => LEAK,
             Self::Glu | Self::Gate => {
                 for (row, out) in out.chunks_exact_mut(2 * width).enumerate() {
-                    let [grad_output, outputs, openings] =
-                        [part(grad_output, row, width), part(outputs, row, width), part(openings, row, width)];
-                    for at in machine.starts(width) {
-                        let [grad_output, output, opening] = [
-                            machine.load(&grad_output[at..]),
-                            machine.load(&outputs[at..]),
-                            machine.load(&openings[at..]),
-                        ];
-                        // opening * (1 - tanh^2), where tanh is output / opening.
-                        let slope = if self == Self::Gate { opening - output * (output / opening) } else { opening };
-                        machine.store(&mut out[at..width], grad_output * slope);
-                        machine.store(&mut out[width + at..], grad_output * (output - output * opening));
+                    let [grad_output, outputs, gates] =
+                        [part(grad_output, row, width), part(outputs, row, width), part(gates, row, width)];
+                    for at in simd.starts(width) {
+                        let [grad_output, output, gate] =
+                            [simd.load(&grad_output[at..]), simd.load(&outputs[at..]), simd.load(&gates[at..])];
+                        // gate * (1 - tanh^2), where tanh is output / gate.
+                        let slope = if self == Self::Gate { gate - output * (output / gate) } else { gate };
+                        simd.store(&mut out[at..width], grad_output * slope);
+                        simd.store(&mut out[width + at..], grad_output * (output - output * gate));
                     }
                 }
                 return;
             }
         };
-        for at in machine.starts(out.len()) {
-            let slope = machine.splat(1.0 - leak).where_positive(machine.load(&outputs[at..])) + leak;
-            machine.store(&mut out[at..], machine.load(&grad_output[at..]) * slope);
+        for at in simd.starts(out.len()) {
+            let slope = simd.splat(1.0 - leak).where_positive(simd.load(&outputs[at..])) + leak;
+            simd.store(&mut out[at..], simd.load(&grad_output[at..]) * slope);
         }
     }
 }
 
 #[inline(always)]
 fn map<M: SimdBackend>(
-    machine: M,
+    simd: M,
     sum: &[f32],
     out: &mut [M::Element],
     function: impl Fn(Lanes<M::Simd>) -> Lanes<M::Simd>,
 ) {
     let (whole, rest) = out.split_at_mut(out.len() / M::LANES * M::LANES);
     for (out, sum) in whole.chunks_exact_mut(M::LANES).zip(sum.chunks_exact(M::LANES)) {
-        machine.store(out, function(machine.load_f32(sum)));
+        simd.store(out, function(simd.load_f32(sum)));
     }
     if !rest.is_empty() {
-        machine.store(rest, function(machine.load_f32(&sum[whole.len()..])));
+        simd.store(rest, function(simd.load_f32(&sum[whole.len()..])));
     }
 }
 
 /// Adds every row of `matrix` to `total`.
 #[inline(always)]
-pub fn add_rows<M: SimdBackend>(machine: M, matrix: &[M::Element], total: &mut [f32]) {
+pub fn add_rows<M: SimdBackend>(simd: M, matrix: &[M::Element], total: &mut [f32]) {
     const ROWS: usize = 8;
     let columns = total.len();
     let bands = matrix.chunks_exact(ROWS * columns);
     for row in bands.remainder().chunks_exact(columns) {
-        for at in machine.starts(columns) {
-            let sum = machine.load_f32(&total[at..]) + machine.load(&row[at..]);
-            machine.store_f32(&mut total[at..], sum);
+        for at in simd.starts(columns) {
+            let sum = simd.load_f32(&total[at..]) + simd.load(&row[at..]);
+            simd.store_f32(&mut total[at..], sum);
         }
     }
     for band in bands {
-        for at in machine.starts(columns) {
+        for at in simd.starts(columns) {
             // Lanes past the end of a row hold the next one's start, and are not stored.
-            let mut sum = machine.load(&band[at..]);
+            let mut sum = simd.load(&band[at..]);
             for row in 1..ROWS {
-                sum = sum + machine.load(&band[row * columns + at..]);
+                sum = sum + simd.load(&band[row * columns + at..]);
             }
-            sum = sum + machine.load_f32(&total[at..]);
-            machine.store_f32(&mut total[at..], sum);
+            sum = sum + simd.load_f32(&total[at..]);
+            simd.store_f32(&mut total[at..], sum);
         }
     }
 }
 
 #[inline(always)]
-pub fn largest<M: SimdBackend>(machine: M, values: &[f32]) -> f32 {
+pub fn largest<M: SimdBackend>(simd: M, values: &[f32]) -> f32 {
     let vectors = values.chunks_exact(M::LANES);
-    let mut best = machine.splat(vectors.remainder().iter().copied().fold(f32::MIN, f32::max));
+    let mut best = simd.splat(vectors.remainder().iter().copied().fold(f32::MIN, f32::max));
     for vector in vectors {
-        best = best.max(machine.load_f32(vector));
+        best = best.max(simd.load_f32(vector));
     }
     best.largest()
 }
 
 #[inline(always)]
-pub fn total<M: SimdBackend>(machine: M, values: &[f32]) -> f32 {
-    let mut sum = machine.splat(0.0);
-    for at in machine.starts(values.len()) {
-        sum = sum + machine.load_f32(&values[at..]);
+pub fn total<M: SimdBackend>(simd: M, values: &[f32]) -> f32 {
+    let mut sum = simd.splat(0.0);
+    for at in simd.starts(values.len()) {
+        sum = sum + simd.load_f32(&values[at..]);
     }
     sum.total()
 }
 
-/// Replaces each logit with `exp((logit - largest) * sharpness)`, and returns the largest and the sum.
+/// Replaces each logit with `exp((logit - largest) * inverse_temperature)`. Returns the largest and the sum.
 #[inline(always)]
-pub fn exponentiate<M: SimdBackend>(machine: M, logits: &mut [f32], sharpness: f32) -> (f32, f32) {
-    let peak = largest(machine, logits);
-    let mut sum = machine.splat(0.0);
+pub fn exponentiate<M: SimdBackend>(simd: M, logits: &mut [f32], inverse_temperature: f32) -> (f32, f32) {
+    let peak = largest(simd, logits);
+    let mut sum = simd.splat(0.0);
     let (whole, rest) = logits.split_at_mut(logits.len() / M::LANES * M::LANES);
     for vector in whole.chunks_exact_mut(M::LANES) {
-        let weights = machine.exp((machine.load_f32(vector) - peak) * sharpness);
-        machine.store_f32(vector, weights);
+        let weights = simd.exp((simd.load_f32(vector) - peak) * inverse_temperature);
+        simd.store_f32(vector, weights);
         sum = sum + weights;
     }
     if !rest.is_empty() {
-        machine.store_f32(rest, machine.exp((machine.load_f32(rest) - peak) * sharpness));
-        sum = sum + machine.load_f32(rest);
+        simd.store_f32(rest, simd.exp((simd.load_f32(rest) - peak) * inverse_temperature));
+        sum = sum + simd.load_f32(rest);
     }
     (peak, sum.total())
 }
 
 /// The nats of `target` under a softmax. Overwrites `logits`, and leaves their gradient in `saved` unless it is empty.
 #[inline(always)]
-pub fn cross_entropy<M: SimdBackend>(machine: M, logits: &mut [f32], target: usize, saved: &mut [M::Element]) -> f32 {
+pub fn cross_entropy<M: SimdBackend>(simd: M, logits: &mut [f32], target: usize, saved: &mut [M::Element]) -> f32 {
     let chosen = logits[target];
-    let (peak, sum) = exponentiate(machine, logits, 1.0);
+    let (peak, sum) = exponentiate(simd, logits, 1.0);
     logits[target] -= sum;
-    for at in machine.starts(saved.len()) {
-        machine.store(&mut saved[at..], machine.load_f32(&logits[at..]) * sum.recip());
+    for at in simd.starts(saved.len()) {
+        simd.store(&mut saved[at..], simd.load_f32(&logits[at..]) * sum.recip());
     }
     sum.ln() + (peak - chosen)
 }

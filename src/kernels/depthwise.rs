@@ -47,14 +47,14 @@ impl Scaling {
 
 impl Depthwise<'_> {
     /// Writes row `y` of the output.
-    pub fn row<M: SimdBackend>(self, machine: M, image: &[f32], y: usize, output: &mut [f32]) {
+    pub fn row<M: SimdBackend>(self, simd: M, image: &[f32], y: usize, output: &mut [f32]) {
         match (self.kernel, self.scaling) {
-            (3, Scaling::Same) => self.run::<M, 3, 1, 1>(machine, image, y, output),
-            (3, Scaling::Halve) => self.run::<M, 3, 2, 1>(machine, image, y, output),
-            (3, Scaling::Double) => self.run::<M, 3, 1, 2>(machine, image, y, output),
-            (5, Scaling::Same) => self.run::<M, 5, 1, 1>(machine, image, y, output),
-            (5, Scaling::Halve) => self.run::<M, 5, 2, 1>(machine, image, y, output),
-            (5, Scaling::Double) => self.run::<M, 5, 1, 2>(machine, image, y, output),
+            (3, Scaling::Same) => self.run::<M, 3, 1, 1>(simd, image, y, output),
+            (3, Scaling::Halve) => self.run::<M, 3, 2, 1>(simd, image, y, output),
+            (3, Scaling::Double) => self.run::<M, 3, 1, 2>(simd, image, y, output),
+            (5, Scaling::Same) => self.run::<M, 5, 1, 1>(simd, image, y, output),
+            (5, Scaling::Halve) => self.run::<M, 5, 2, 1>(simd, image, y, output),
+            (5, Scaling::Double) => self.run::<M, 5, 1, 2>(simd, image, y, output),
             _ => unreachable!("a depthwise kernel is 3x3 or 5x5"),
         }
     }
@@ -63,7 +63,7 @@ impl Depthwise<'_> {
     #[allow(clippy::needless_range_loop)]
     fn run<M: SimdBackend, const KERNEL: usize, const DOWN: usize, const UP: usize>(
         self,
-        machine: M,
+        simd: M,
         image: &[f32],
         y: usize,
         output: &mut [f32],
@@ -74,22 +74,22 @@ impl Depthwise<'_> {
         assert!(channels.is_multiple_of(M::LANES) && self.weight.len() == KERNEL * KERNEL * channels);
         assert!(image.len() >= height * width * channels && output.len() >= output_width * channels);
         // SAFETY: every pixel read is tested against the input's size, and the lengths were checked above.
-        machine.vectorize(
+        simd.vectorize(
             #[inline(always)]
             move || unsafe {
                 for first in (0..output_width).step_by(TILE) {
-                    for channel in machine.starts(channels) {
-                        let mut sums = [machine.load_f32(self.bias.get_unchecked(channel..channel + M::LANES)); TILE];
+                    for channel in simd.starts(channels) {
+                        let mut sums = [simd.load_f32(self.bias.get_unchecked(channel..channel + M::LANES)); TILE];
                         for tap_y in 0..KERNEL {
                             let place = (y * DOWN + tap_y).wrapping_sub(KERNEL / 2);
                             if !place.is_multiple_of(UP) || place / UP >= height {
                                 continue;
                             }
                             let row = place / UP * width * channels + channel;
-                            let mut weights = [machine.splat(0.0); KERNEL];
+                            let mut weights = [simd.splat(0.0); KERNEL];
                             for tap_x in 0..KERNEL {
                                 let at = (tap_y * KERNEL + tap_x) * channels + channel;
-                                weights[tap_x] = machine.load_f32(self.weight.get_unchecked(at..at + M::LANES));
+                                weights[tap_x] = simd.load_f32(self.weight.get_unchecked(at..at + M::LANES));
                             }
                             // Each input under the tile is loaded once. `first` is even, so parities are constants.
                             for offset in 0..(TILE - 1) * DOWN + KERNEL {
@@ -98,7 +98,7 @@ impl Depthwise<'_> {
                                     continue;
                                 }
                                 let at = row + x * channels;
-                                let value = machine.load_f32(image.get_unchecked(at..at + M::LANES));
+                                let value = simd.load_f32(image.get_unchecked(at..at + M::LANES));
                                 for pixel in 0..TILE {
                                     let tap_x = offset.wrapping_sub(pixel * DOWN);
                                     if tap_x < KERNEL {
@@ -110,7 +110,7 @@ impl Depthwise<'_> {
                         for pixel in 0..TILE {
                             if first + pixel < output_width {
                                 let at = (first + pixel) * channels + channel;
-                                machine.store_f32(output.get_unchecked_mut(at..at + M::LANES), sums[pixel]);
+                                simd.store_f32(output.get_unchecked_mut(at..at + M::LANES), sums[pixel]);
                             }
                         }
                     }

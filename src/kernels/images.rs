@@ -9,13 +9,13 @@ use crate::backend::memory::{values, values_mut};
 use crate::backend::simd::{InstructionSet, Kernel, SimdBackend};
 use crate::backend::{pool, shim, threads};
 
-pub fn windows(target: InstructionSet, images: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
+pub fn windows(isa: InstructionSet, images: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
     let corners = corners.contiguous();
-    let output = target.run(Windows { images: &pool::converted(images, images.kind()), corners: &corners, size });
+    let output = isa.run(Windows { images: &pool::converted(images, images.kind()), corners: &corners, size });
     if shim::is_recording(&[images]) {
         let whole = [images.size()[1], images.size()[2]];
         shim::record(&output, &[images], move |grad_output, _| {
-            vec![Some(windows(target, &grad_output.detach(), &corners.neg(), whole))]
+            vec![Some(windows(isa, &grad_output.detach(), &corners.neg(), whole))]
         });
     }
     output
@@ -141,7 +141,7 @@ pub fn scaled_crops(images: &Tensor, crops: &Tensor, size: [i64; 2], factor: i64
     let images = values::<u8>(&inputs[0]);
     let crops = values::<i64>(&inputs[1]);
     threads::map(values_mut::<f32>(&mut output).chunks_mut(rows * columns * 3).enumerate(), |(index, crop)| {
-        let [top, mirrored, left] = [0, 1, 2].map(|kind| crops[kind * count + index] as usize);
+        let [top, mirrored, left] = [0, 1, 2].map(|field| crops[field * count + index] as usize);
         let mut sums = vec![0u16; columns * factor * 3];
         for (y, row) in crop.chunks_exact_mut(columns * 3).enumerate() {
             sums.fill(0);

@@ -41,9 +41,9 @@ impl Weights {
     }
 }
 
-/// The block and its transpose, packed for one machine.
+/// The block and its transpose, packed for one instruction set.
 pub struct Packed {
-    target: InstructionSet,
+    isa: InstructionSet,
     forward: Chain,
     backward: Arc<Chain>,
 }
@@ -67,29 +67,34 @@ struct Pointwise {
 }
 
 impl Packed {
-    pub fn new(target: InstructionSet, weights: &Weights) -> Self {
-        target.run(Pack(target, weights))
+    pub fn new(isa: InstructionSet, weights: &Weights) -> Self {
+        isa.run(Pack(isa, weights))
     }
 
     /// `x` is `[N, H, W, inputs]`, with even sides if the block halves them. The result is differentiable in `x`.
     pub fn apply(&self, x: &Tensor) -> Tensor {
         let input = pool::converted(x, x.kind());
         if !shim::is_recording(&[x]) {
-            return self.target.run(Run { chain: &self.forward, x: &input, gates: Gates::Relu6([&mut [], &mut []]) });
+            return self.isa.run(Run {
+                chain: &self.forward,
+                x: &input,
+                activations: Activations::Relu6([&mut [], &mut []]),
+            });
         }
         let [count, height, width, _] = sizes(x);
         let hidden = self.forward.bias.len();
         let lengths = [[height, width], self.forward.scaling.of([height, width])].map(|[h, w]| count * h * w * hidden);
         let mut masks = lengths.map(|bytes| Scratch::dirty(bytes.div_ceil(4)));
         let [first, second] = &mut masks;
-        let gates = Gates::Relu6([&mut cast_slice_mut(first)[..lengths[0]], &mut cast_slice_mut(second)[..lengths[1]]]);
-        let output = self.target.run(Run { chain: &self.forward, x: &input, gates });
+        let activations =
+            Activations::Relu6([&mut cast_slice_mut(first)[..lengths[0]], &mut cast_slice_mut(second)[..lengths[1]]]);
+        let output = self.isa.run(Run { chain: &self.forward, x: &input, activations });
 
-        let target = self.target;
+        let isa = self.isa;
         let chain = self.backward.clone();
         shim::record(&output, &[x], move |grad_output, _| {
-            let gates = Gates::Masks([1, 0].map(|gate| &cast_slice(&masks[gate])[..lengths[gate]]));
-            vec![Some(target.run(Run { chain: &chain, x: &grad_output.contiguous(), gates }))]
+            let activations = Activations::Masks([1, 0].map(|index| &cast_slice(&masks[index])[..lengths[index]]));
+            vec![Some(isa.run(Run { chain: &chain, x: &grad_output.contiguous(), activations }))]
         });
         output
     }
@@ -100,15 +105,15 @@ struct Pack<'a>(InstructionSet, &'a Weights);
 impl Kernel for Pack<'_> {
     type Output = Packed;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Packed {
-        let Self(target, weights) = self;
+    fn run<M: SimdBackend>(self, simd: M) -> Packed {
+        let Self(isa, weights) = self;
         let [depthwise, depthwise_bias] = &weights.depthwise;
         let spare = (last(depthwise).next_multiple_of(M::LANES.max(2)) - last(depthwise)) as i64;
         let widened = |tensor: &Tensor| tensor.constant_pad_nd([0, spare]).contiguous();
         let as_vector = |tensor: &Tensor| values::<f32>(&widened(tensor)).to_vec();
         let pointwise = |weight: &Tensor, bias: Option<&Tensor>| {
             let stored = weight.to_kind(M::Element::KIND).contiguous();
-            let weight = Panels::of(machine, [values(&stored)], last(&stored));
+            let weight = Panels::of(simd, [values(&stored)], last(&stored));
             let mut padded = Scratch::zeros(weight.stride);
             if let Some(bias) = bias {
                 padded[..bias.numel()].copy_from_slice(values(bias));
@@ -138,20 +143,20 @@ impl Kernel for Pack<'_> {
             outputs: expand.map_or(last(depthwise), |[weight, _]| weight.size()[0] as usize),
             has_shortcut: forward.has_shortcut,
         };
-        Packed { target, forward, backward: Arc::new(backward) }
+        Packed { isa, forward, backward: Arc::new(backward) }
     }
 }
 
 /// What follows the expansion and the depthwise convolution.
-enum Gates<'a> {
+enum Activations<'a> {
     /// Notes which values pass, unless the masks are empty.
     Relu6([&'a mut [u8]; 2]),
     /// Zeroes the values that did not.
     Masks([&'a [u8]; 2]),
 }
 
-impl<'a> Gates<'a> {
-    fn split(self, count: usize) -> Vec<Gates<'a>> {
+impl<'a> Activations<'a> {
+    fn split(self, count: usize) -> Vec<Activations<'a>> {
         match self {
             Self::Relu6([first, second]) => {
                 split(first, count).zip(split(second, count)).map(|pair| Self::Relu6(pair.into())).collect()
@@ -162,19 +167,19 @@ impl<'a> Gates<'a> {
         }
     }
 
-    /// `sums` start at place `start` among the features of gate number `gate`.
+    /// `sums` start at place `start` among the features of activation number `index`.
     #[inline(always)]
-    fn apply(&mut self, gate: usize, start: usize, sums: &mut [f32]) {
+    fn apply(&mut self, index: usize, start: usize, sums: &mut [f32]) {
         match self {
-            Self::Relu6(masks) if masks[gate].is_empty() => sums.iter_mut().for_each(|sum| *sum = sum.clamp(0.0, 6.0)),
+            Self::Relu6(masks) if masks[index].is_empty() => sums.iter_mut().for_each(|sum| *sum = sum.clamp(0.0, 6.0)),
             Self::Relu6(masks) => {
-                for (sum, passes) in sums.iter_mut().zip(&mut masks[gate][start..]) {
+                for (sum, passes) in sums.iter_mut().zip(&mut masks[index][start..]) {
                     *passes = u8::from((*sum > 0.0) & (*sum < 6.0));
                     *sum = sum.clamp(0.0, 6.0);
                 }
             }
             Self::Masks(masks) => {
-                for (sum, &passes) in sums.iter_mut().zip(&masks[gate][start..]) {
+                for (sum, &passes) in sums.iter_mut().zip(&masks[index][start..]) {
                     *sum = if passes == 0 { 0.0 } else { *sum };
                 }
             }
@@ -185,14 +190,14 @@ impl<'a> Gates<'a> {
 struct Run<'a> {
     chain: &'a Chain,
     x: &'a Tensor,
-    gates: Gates<'a>,
+    activations: Activations<'a>,
 }
 
 impl Kernel for Run<'_> {
     type Output = Tensor;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
-        let Self { chain, x, gates } = self;
+    fn run<M: SimdBackend>(self, simd: M) -> Tensor {
+        let Self { chain, x, activations } = self;
         let [count, height, width, inputs] = sizes(x);
         let [output_height, output_width] = chain.scaling.of([height, width]);
         let hidden = chain.bias.len();
@@ -203,7 +208,7 @@ impl Kernel for Run<'_> {
         let most = (GROUP_VALUES / (height * width * hidden)).min(count.div_ceil(threads::count()));
         let images = largest_divisor(count, most);
         let groups = values::<M::Element>(x).chunks(images * height * width * inputs);
-        let groups = groups.zip(split(values_mut(&mut output), count / images)).zip(gates.split(count / images));
+        let groups = groups.zip(split(values_mut(&mut output), count / images)).zip(activations.split(count / images));
         let depthwise = Depthwise {
             weight: &chain.weight,
             bias: &chain.bias,
@@ -219,25 +224,25 @@ impl Kernel for Run<'_> {
             sums: Scratch::dirty(BAND * chain.outputs.next_multiple_of(M::LANES)),
             gather: Gather::new(BAND, 1),
         };
-        threads::fold(groups, scratch, |buffers, _, ((x, output), mut gates)| {
-            chain.expand(machine, x, inputs, &mut gates, buffers);
+        threads::fold(groups, scratch, |buffers, _, ((x, output), mut activations)| {
+            chain.expand(simd, x, inputs, &mut activations, buffers);
             for (band, output) in output.chunks_mut(lines * output_width * chain.outputs).enumerate() {
                 let pixels = output.len() / chain.outputs;
                 for own in 0..pixels / output_width {
                     let line = band * lines + own;
                     let image = part(&buffers.expanded, line / output_height, height * width * hidden);
-                    depthwise.row(machine, image, line % output_height, &mut buffers.line);
+                    depthwise.row(simd, image, line % output_height, &mut buffers.line);
                     let stored = part_mut(cast_slice_mut(&mut buffers.band), own, output_width * hidden);
-                    machine.vectorize(
+                    simd.vectorize(
                         #[inline(always)]
                         || {
-                            gates.apply(1, line * output_width * hidden, &mut buffers.line);
-                            Identity.forward(machine, &buffers.line, stored, &mut []);
+                            activations.apply(1, line * output_width * hidden, &mut buffers.line);
+                            Identity.forward(simd, &buffers.line, stored, &mut []);
                         },
                     );
                 }
                 let shortcut = if chain.has_shortcut { &x[band * lines * width * inputs..] } else { &[] };
-                chain.project(machine, buffers, shortcut, output);
+                chain.project(simd, buffers, shortcut, output);
             }
         });
         output
@@ -258,42 +263,42 @@ struct Buffers {
 
 impl Pointwise {
     /// Of at most `BAND` pixels.
-    fn multiply<M: SimdBackend>(&self, machine: M, pixels: &[M::Element], gather: &mut Gather, sums: &mut [f32]) {
+    fn multiply<M: SimdBackend>(&self, simd: M, pixels: &[M::Element], gather: &mut Gather, sums: &mut [f32]) {
         let words = self.inputs / M::PER_WORD;
         let rows = pixels.len() / self.inputs;
         gather.reset(rows);
         gather.push(words, (0..rows).map(|row| row * words));
         let sums = Sums::from(Some(&self.bias), sums, self.weight.stride);
-        multiply(machine, cast_slice(pixels), gather, 0..rows, &self.weight, sums);
+        multiply(simd, cast_slice(pixels), gather, 0..rows, &self.weight, sums);
     }
 }
 
 impl Chain {
     fn expand<M: SimdBackend>(
         &self,
-        machine: M,
+        simd: M,
         x: &[M::Element],
         inputs: usize,
-        gates: &mut Gates,
+        activations: &mut Activations,
         buffers: &mut Buffers,
     ) {
         let hidden = self.bias.len();
         let Buffers { expanded, gather, .. } = buffers;
         for (band, (pixels, sums)) in x.chunks(BAND * inputs).zip(expanded.chunks_mut(BAND * hidden)).enumerate() {
             if let Some(expand) = &self.expand {
-                expand.multiply(machine, pixels, gather, sums);
+                expand.multiply(simd, pixels, gather, sums);
             }
-            machine.vectorize(
+            simd.vectorize(
                 #[inline(always)]
                 || {
                     if self.expand.is_none() {
                         for (pixel, sum) in pixels.chunks_exact(inputs).zip(sums.chunks_exact_mut(hidden)) {
-                            for at in machine.starts(hidden) {
-                                machine.store_f32(&mut sum[at..], machine.load(pixel.get(at..).unwrap_or(&[])));
+                            for at in simd.starts(hidden) {
+                                simd.store_f32(&mut sum[at..], simd.load(pixel.get(at..).unwrap_or(&[])));
                             }
                         }
                     }
-                    gates.apply(0, band * BAND * hidden, sums);
+                    activations.apply(0, band * BAND * hidden, sums);
                 },
             );
         }
@@ -302,7 +307,7 @@ impl Chain {
     /// From `buffers.band`. `shortcut` is empty, or starts with what is added to `output`.
     fn project<M: SimdBackend>(
         &self,
-        machine: M,
+        simd: M,
         buffers: &mut Buffers,
         shortcut: &[M::Element],
         output: &mut [M::Element],
@@ -318,20 +323,20 @@ impl Chain {
         for (band, output) in output.chunks_mut(BAND * self.outputs).enumerate() {
             let pixels = output.len() / self.outputs;
             project.multiply(
-                machine,
+                simd,
                 &features[band * BAND * hidden..][..pixels * hidden],
                 &mut buffers.gather,
                 &mut buffers.sums,
             );
-            machine.vectorize(
+            simd.vectorize(
                 #[inline(always)]
                 || {
                     let sums = buffers.sums.chunks_exact(project.weight.stride);
                     for (pixel, (output, sums)) in output.chunks_exact_mut(self.outputs).zip(sums).enumerate() {
                         let added = shortcut.get((band * BAND + pixel) * self.outputs..).unwrap_or(&[]);
-                        for at in machine.starts(self.outputs) {
-                            let sum = machine.load_f32(&sums[at..]) + machine.load(added.get(at..).unwrap_or(&[]));
-                            machine.store(&mut output[at..], sum);
+                        for at in simd.starts(self.outputs) {
+                            let sum = simd.load_f32(&sums[at..]) + simd.load(added.get(at..).unwrap_or(&[]));
+                            simd.store(&mut output[at..], sum);
                         }
                     }
                 },

@@ -72,23 +72,19 @@ impl Panels {
     }
 
     /// Packs matrices of `columns` columns, one below the other. Each is padded with zero rows to whole words.
-    pub fn of<'a, M: SimdBackend>(
-        machine: M,
-        blocks: impl IntoIterator<Item = &'a [M::Element]>,
-        columns: usize,
-    ) -> Self {
+    pub fn of<'a, M: SimdBackend>(simd: M, blocks: impl IntoIterator<Item = &'a [M::Element]>, columns: usize) -> Self {
         let runs: Vec<_> = blocks.into_iter().map(|block| (block, block.get(columns..).unwrap_or(&[]))).collect();
         let mut panels = Self::new::<M>(columns);
-        panels.fill_pairs(machine, &runs, M::PER_WORD * columns);
+        panels.fill_pairs(simd, &runs, M::PER_WORD * columns);
         panels
     }
 
     /// Packs rows of words from pairs of matrices, whose rows start `step` apart. See `SimdBackend::words`.
-    pub fn fill_pairs<M: SimdBackend>(&mut self, machine: M, runs: &[Pair<M::Element>], step: usize) {
+    pub fn fill_pairs<M: SimdBackend>(&mut self, simd: M, runs: &[Pair<M::Element>], step: usize) {
         let columns = self.columns;
         let depth = runs.iter().map(|run| run.0.len().div_ceil(step)).sum();
         self.write_panels::<M>(depth, |own, panel| {
-            machine.vectorize(
+            simd.vectorize(
                 #[inline(always)]
                 || {
                     let mut targets = panel.chunks_exact_mut(own.len());
@@ -96,7 +92,7 @@ impl Panels {
                     for (first, second) in runs {
                         for (row, target) in (0..first.len()).step_by(step).zip(&mut targets) {
                             let own = row + own.start..row + live;
-                            interleave(machine, &first[own.clone()], second.get(own).unwrap_or(&[]), target);
+                            interleave(simd, &first[own.clone()], second.get(own).unwrap_or(&[]), target);
                         }
                     }
                 },
@@ -157,15 +153,15 @@ pub type Pair<'a, T> = (&'a [T], &'a [T]);
 
 /// Fills `target` with the words of a pair of rows.
 #[inline(always)]
-pub fn interleave<M: SimdBackend>(machine: M, first: &[M::Element], second: &[M::Element], target: &mut [f32]) {
+pub fn interleave<M: SimdBackend>(simd: M, first: &[M::Element], second: &[M::Element], target: &mut [f32]) {
     let whole = target.len().min(first.len()).min(second.len()) / M::LANES * M::LANES;
     let pairs = first.chunks_exact(M::LANES).zip(second.chunks_exact(M::LANES));
     for ((first, second), target) in pairs.zip(target.chunks_exact_mut(M::LANES)) {
-        machine.store_f32(target, machine.words(first, second));
+        simd.store_f32(target, simd.words(first, second));
     }
     for at in (whole..target.len()).step_by(M::LANES) {
-        let words = machine.words(first.get(at..).unwrap_or(&[]), second.get(at..).unwrap_or(&[]));
-        machine.store_f32(&mut target[at..], words);
+        let words = simd.words(first.get(at..).unwrap_or(&[]), second.get(at..).unwrap_or(&[]));
+        simd.store_f32(&mut target[at..], words);
     }
 }
 
@@ -211,7 +207,7 @@ impl<'a> Sums<'a> {
 
 /// `rows` of the product of `gather` (over `words`) and `right`.
 pub fn multiply<M: SimdBackend>(
-    machine: M,
+    simd: M,
     words: &[f32],
     gather: &Gather,
     rows: Range<usize>,
@@ -242,12 +238,12 @@ pub fn multiply<M: SimdBackend>(
             };
             // Narrow panels take more rows, to keep enough independent sums in flight.
             row += match (vectors, rows.end - row) {
-                (1, 12..) => tile.run::<M, 12, 1>(machine),
-                (2, 8..) if roomy => tile.run::<M, 8, 2>(machine),
-                (1, left) => tile.up_to_six_rows::<M, 1>(machine, left),
-                (2, left) => tile.up_to_six_rows::<M, 2>(machine, left),
-                (3, left) if roomy => tile.up_to_six_rows::<M, 3>(machine, left),
-                (4, left) if roomy => tile.up_to_six_rows::<M, 4>(machine, left),
+                (1, 12..) => tile.run::<M, 12, 1>(simd),
+                (2, 8..) if roomy => tile.run::<M, 8, 2>(simd),
+                (1, left) => tile.up_to_six_rows::<M, 1>(simd, left),
+                (2, left) => tile.up_to_six_rows::<M, 2>(simd, left),
+                (3, left) if roomy => tile.up_to_six_rows::<M, 3>(simd, left),
+                (4, left) if roomy => tile.up_to_six_rows::<M, 4>(simd, left),
                 _ => unreachable!("a panel is at most `panel_vectors` wide"),
             };
         }
@@ -267,33 +263,33 @@ struct Tile<'a> {
 
 impl Tile<'_> {
     #[inline(always)]
-    fn up_to_six_rows<M: SimdBackend, const VECTORS: usize>(self, machine: M, left: usize) -> usize {
+    fn up_to_six_rows<M: SimdBackend, const VECTORS: usize>(self, simd: M, left: usize) -> usize {
         match left {
-            1 => self.run::<M, 1, VECTORS>(machine),
-            2 => self.run::<M, 2, VECTORS>(machine),
-            3 => self.run::<M, 3, VECTORS>(machine),
+            1 => self.run::<M, 1, VECTORS>(simd),
+            2 => self.run::<M, 2, VECTORS>(simd),
+            3 => self.run::<M, 3, VECTORS>(simd),
             // Seven and eight split evenly, since one or two rows alone cannot hide the latency.
-            4 | 7 | 8 => self.run::<M, 4, VECTORS>(machine),
-            5 => self.run::<M, 5, VECTORS>(machine),
-            _ => self.run::<M, 6, VECTORS>(machine),
+            4 | 7 | 8 => self.run::<M, 4, VECTORS>(simd),
+            5 => self.run::<M, 5, VECTORS>(simd),
+            _ => self.run::<M, 6, VECTORS>(simd),
         }
     }
 
     /// Returns the number of rows done.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    fn run<M: SimdBackend, const ROWS: usize, const VECTORS: usize>(self, machine: M) -> usize {
+    fn run<M: SimdBackend, const ROWS: usize, const VECTORS: usize>(self, simd: M) -> usize {
         let Tile { words, gather, row, panel, sums, stride, start } = self;
         // SAFETY: `multiply` checked the gather against `words` and the panel's depth, and the sizes of `sums` and `start`.
-        machine.vectorize(
+        simd.vectorize(
             #[inline(always)]
             move || unsafe {
-                let mut tile = [[machine.splat(0.0); VECTORS]; ROWS];
+                let mut tile = [[simd.splat(0.0); VECTORS]; ROWS];
                 let (first, spacing) = start.map_or((&*sums, stride), |row| (row, 0));
                 for r in 0..ROWS {
                     for v in 0..VECTORS {
                         let at = r * spacing + v * M::LANES;
-                        tile[r][v] = machine.load_f32(first.get_unchecked(at..at + M::LANES));
+                        tile[r][v] = simd.load_f32(first.get_unchecked(at..at + M::LANES));
                     }
                 }
                 let mut right = panel.as_ptr();
@@ -303,15 +299,15 @@ impl Tile<'_> {
                         left[r] = left[r].add(*gather.starts.get_unchecked(run * gather.rows + row + r));
                     }
                     for k in 0..length {
-                        let mut columns = [machine.splat(0.0); VECTORS];
+                        let mut columns = [simd.splat(0.0); VECTORS];
                         for v in 0..VECTORS {
-                            columns[v] = machine.load_f32(std::slice::from_raw_parts(right, M::LANES));
+                            columns[v] = simd.load_f32(std::slice::from_raw_parts(right, M::LANES));
                             right = right.add(M::LANES);
                         }
                         for r in 0..ROWS {
-                            let word = machine.splat(*left[r].add(k * gather.step));
+                            let word = simd.splat(*left[r].add(k * gather.step));
                             for v in 0..VECTORS {
-                                tile[r][v] = machine.dot(word, columns[v], tile[r][v]);
+                                tile[r][v] = simd.dot(word, columns[v], tile[r][v]);
                             }
                         }
                     }
@@ -319,7 +315,7 @@ impl Tile<'_> {
                 for r in 0..ROWS {
                     for v in 0..VECTORS {
                         let at = r * stride + v * M::LANES;
-                        machine.store_f32(sums.get_unchecked_mut(at..at + M::LANES), tile[r][v]);
+                        simd.store_f32(sums.get_unchecked_mut(at..at + M::LANES), tile[r][v]);
                     }
                 }
             },

@@ -27,7 +27,7 @@ pub enum Over {
 /// `activation((x - mean) / deviation * weight + bias)`, with statistics taken from `x` itself. `weight` and `bias`
 /// are `[columns]` or `[N, columns]`. Also returns the mean and the biased variance.
 pub fn normalise(
-    target: InstructionSet,
+    isa: InstructionSet,
     x: &Tensor,
     [weight, bias]: [&Tensor; 2],
     over: Over,
@@ -36,21 +36,21 @@ pub fn normalise(
     let x = x.contiguous();
     let runs = if over == Over::Images && weight.dim() == 1 { 1 } else { x.size()[0] };
     let guard = tch::no_grad_guard();
-    let [means, variances] = target.run(Moments(Layout::of(&x, runs), &x));
+    let [means, variances] = isa.run(Moments(Layout::of(&x, runs), &x));
     let mean = means.mean_dim(over as i64, true, None);
     let variance = (variances + (&means - &mean).square()).mean_dim(over as i64, true, None).to_kind(Kind::Float);
     let mean = mean.to_kind(Kind::Float);
     let inverse_deviation = (&variance + EPS).rsqrt();
     let scale = weight * &inverse_deviation;
     let affine = Affine { x: x.detach(), shift: bias - &mean * &scale, scale, activation };
-    let output = target.run(&affine);
+    let output = isa.run(&affine);
     drop(guard);
 
     if shim::is_recording(&[&x, weight, bias]) {
         let layer = Layer { affine, over, mean: mean.expand_as(&means).contiguous(), inverse_deviation };
         let weight_size = weight.size();
         shim::record(&output, &[&x, weight, bias], move |grad_output, _| {
-            let [grad_x, grad_weight, grad_bias] = target.run(Backward(&layer, &grad_output.contiguous()));
+            let [grad_x, grad_weight, grad_bias] = isa.run(Backward(&layer, &grad_output.contiguous()));
             [grad_x, grad_weight.sum_to_size(&weight_size), grad_bias.sum_to_size(&weight_size)].map(Some).into()
         });
     }
@@ -99,10 +99,10 @@ impl Sums {
 
     /// Adds a block's sums of the vector of columns from `at` on.
     #[inline(always)]
-    fn add<M: SimdBackend>(&mut self, machine: M, layout: Layout, run: usize, at: usize, sums: [Lanes<M::Simd>; 2]) {
+    fn add<M: SimdBackend>(&mut self, simd: M, layout: Layout, run: usize, at: usize, sums: [Lanes<M::Simd>; 2]) {
         let mut lanes = [[0.0; 16]; 2];
-        machine.store_f32(&mut lanes[0], sums[0]);
-        machine.store_f32(&mut lanes[1], sums[1]);
+        simd.store_f32(&mut lanes[0], sums[0]);
+        simd.store_f32(&mut lanes[1], sums[1]);
         let own = &mut part_mut(&mut self.0, run, layout.columns)[at..];
         for (lane, totals) in own.iter_mut().take(M::LANES).enumerate() {
             *totals = [totals[0] + f64::from(lanes[0][lane]), totals[1] + f64::from(lanes[1][lane])];
@@ -112,8 +112,8 @@ impl Sums {
     /// The two totals over all threads, in f64.
     fn totals(layout: Layout, shares: impl Iterator<Item = Self>) -> [Tensor; 2] {
         let shares: Vec<Self> = shares.collect();
-        [0, 1].map(|kind| {
-            let total = |at: usize| shares.iter().map(|share| share.0[at][kind]).sum();
+        [0, 1].map(|which| {
+            let total = |at: usize| shares.iter().map(|share| share.0[at][which]).sum();
             let totals: Vec<f64> = (0..layout.runs * layout.columns).map(total).collect();
             Tensor::from_slice(&totals).view([layout.runs as i64, -1])
         })
@@ -126,7 +126,7 @@ struct Moments<'a>(Layout, &'a Tensor);
 impl Kernel for Moments<'_> {
     type Output = [Tensor; 2];
 
-    fn run<M: SimdBackend>(self, machine: M) -> [Tensor; 2] {
+    fn run<M: SimdBackend>(self, simd: M) -> [Tensor; 2] {
         let Self(layout, x) = self;
         // Centring on a run's first row keeps the variance exact when the mean is far from zero.
         let first = x.view([layout.runs as i64, -1, layout.columns as i64]).select(1, 0);
@@ -137,18 +137,18 @@ impl Kernel for Moments<'_> {
             || Sums::new(layout),
             |sums, _, (run, block)| {
                 let centre = part(centres, run, layout.columns);
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
-                        for at in machine.starts(layout.columns) {
-                            let centre = machine.load_f32(&centre[at..]);
-                            let [mut plain, mut squares] = [machine.splat(0.0); 2];
+                        for at in simd.starts(layout.columns) {
+                            let centre = simd.load_f32(&centre[at..]);
+                            let [mut plain, mut squares] = [simd.splat(0.0); 2];
                             for row in block.chunks_exact(layout.columns) {
-                                let value = machine.load(&row[at..]) - centre;
+                                let value = simd.load(&row[at..]) - centre;
                                 plain = plain + value;
                                 squares = value.mul_add(value, squares);
                             }
-                            sums.add(machine, layout, run, at, [plain, squares]);
+                            sums.add(simd, layout, run, at, [plain, squares]);
                         }
                     },
                 );
@@ -170,13 +170,13 @@ pub struct Affine {
 
 /// `row * scale + shift` for each row of `x`, into rows that are padded to whole vectors.
 #[inline(always)]
-fn affine<M: SimdBackend>(machine: M, x: &[M::Element], scale: &[f32], shift: &[f32], sums: &mut [f32]) {
+fn affine<M: SimdBackend>(simd: M, x: &[M::Element], scale: &[f32], shift: &[f32], sums: &mut [f32]) {
     let columns = scale.len();
     let stride = columns.next_multiple_of(M::LANES);
-    for at in machine.starts(columns) {
-        let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+    for at in simd.starts(columns) {
+        let (scale, shift) = (simd.load_f32(&scale[at..]), simd.load_f32(&shift[at..]));
         for (row, sum) in x.chunks_exact(columns).zip(sums.chunks_exact_mut(stride)) {
-            machine.store_f32(&mut sum[at..at + M::LANES], machine.load(&row[at..]).mul_add(scale, shift));
+            simd.store_f32(&mut sum[at..at + M::LANES], simd.load(&row[at..]).mul_add(scale, shift));
         }
     }
 }
@@ -184,7 +184,7 @@ fn affine<M: SimdBackend>(machine: M, x: &[M::Element], scale: &[f32], shift: &[
 impl Kernel for &Affine {
     type Output = Tensor;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, simd: M) -> Tensor {
         let layout = Layout::of(&self.x, self.scale.size()[0]);
         let columns = layout.columns;
         let activation = self.activation;
@@ -198,19 +198,19 @@ impl Kernel for &Affine {
                 .zip(layout.blocks_mut(values_mut(&mut output), width)),
             || layout.scratch::<M>(),
             |sums, _, ((run, x), output)| {
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         let [scale, shift] = [part(scale, run, columns), part(shift, run, columns)];
                         let Some(leak) = activation.leak() else {
-                            affine(machine, x, scale, shift, sums);
-                            return activation.forward_rows(machine, sums, width, output, &mut []);
+                            affine(simd, x, scale, shift, sums);
+                            return activation.forward_rows(simd, sums, width, output, &mut []);
                         };
-                        for at in machine.starts(columns) {
-                            let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
+                        for at in simd.starts(columns) {
+                            let (scale, shift) = (simd.load_f32(&scale[at..]), simd.load_f32(&shift[at..]));
                             for (x, output) in x.chunks_exact(columns).zip(output.chunks_exact_mut(columns)) {
-                                let normal = machine.load(&x[at..]).mul_add(scale, shift);
-                                machine.store(&mut output[at..], normal.max(normal * leak));
+                                let normal = simd.load(&x[at..]).mul_add(scale, shift);
+                                simd.store(&mut output[at..], normal.max(normal * leak));
                             }
                         }
                     },
@@ -234,7 +234,7 @@ struct Backward<'a>(&'a Layer, &'a Tensor);
 impl Kernel for Backward<'_> {
     type Output = [Tensor; 3];
 
-    fn run<M: SimdBackend>(self, machine: M) -> [Tensor; 3] {
+    fn run<M: SimdBackend>(self, simd: M) -> [Tensor; 3] {
         let Self(Layer { affine: layer, over, mean, inverse_deviation }, grad_output) = self;
         let layout = Layout::of(&layer.x, layer.scale.size()[0]);
         let columns = layout.columns;
@@ -254,37 +254,37 @@ impl Kernel for Backward<'_> {
         let shares =
             threads::fold(blocks, scratch, |(sums, normal, again), _, (((run, x), (_, grad_output)), parked)| {
                 let [mean, scale, shift] = [mean, scale, shift].map(|all| part(all, run, columns));
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         let leak = activation.leak();
                         if leak.is_none() {
                             let (output, gates) = again[..2 * grad_output.len()].split_at_mut(grad_output.len());
-                            affine(machine, x, scale, shift, normal);
-                            activation.forward_rows(machine, normal, width, output, gates);
-                            activation.backward(machine, grad_output, width, [output, gates], parked);
+                            affine(simd, x, scale, shift, normal);
+                            activation.forward_rows(simd, normal, width, output, gates);
+                            activation.backward(simd, grad_output, width, [output, gates], parked);
                         }
-                        for at in machine.starts(columns) {
-                            let mean = machine.load_f32(&mean[at..]);
-                            let (scale, shift) = (machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
-                            let [mut plain, mut products] = [machine.splat(0.0); 2];
+                        for at in simd.starts(columns) {
+                            let mean = simd.load_f32(&mean[at..]);
+                            let (scale, shift) = (simd.load_f32(&scale[at..]), simd.load_f32(&shift[at..]));
+                            let [mut plain, mut products] = [simd.splat(0.0); 2];
                             let rows = x.chunks_exact(columns).zip(parked.chunks_exact_mut(columns));
                             for ((x, parked), grad_output) in rows.zip(grad_output.chunks_exact(width)) {
-                                let x = machine.load(&x[at..]);
+                                let x = simd.load(&x[at..]);
                                 let gradient = match leak {
-                                    None => machine.load(&parked[at..]),
+                                    None => simd.load(&parked[at..]),
                                     Some(leak) => {
                                         let slope =
-                                            machine.splat(1.0 - leak).where_positive(x.mul_add(scale, shift)) + leak;
-                                        let gradient = machine.load(&grad_output[at..]) * slope;
-                                        machine.store(&mut parked[at..], gradient);
+                                            simd.splat(1.0 - leak).where_positive(x.mul_add(scale, shift)) + leak;
+                                        let gradient = simd.load(&grad_output[at..]) * slope;
+                                        simd.store(&mut parked[at..], gradient);
                                         gradient
                                     }
                                 };
                                 plain = plain + gradient;
                                 products = gradient.mul_add(x - mean, products);
                             }
-                            sums.add(machine, layout, run, at, [plain, products]);
+                            sums.add(simd, layout, run, at, [plain, products]);
                         }
                     },
                 );
@@ -305,17 +305,16 @@ impl Kernel for Backward<'_> {
             || (),
             |(), _, ((run, x), gradient)| {
                 let [mean, scale, slope, offset] = [mean, scale, slope, offset].map(|all| part(all, run, columns));
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
-                        for at in machine.starts(columns) {
-                            let mean = machine.load_f32(&mean[at..]);
-                            let scale = machine.load_f32(&scale[at..]);
-                            let (slope, offset) = (machine.load_f32(&slope[at..]), machine.load_f32(&offset[at..]));
+                        for at in simd.starts(columns) {
+                            let mean = simd.load_f32(&mean[at..]);
+                            let scale = simd.load_f32(&scale[at..]);
+                            let (slope, offset) = (simd.load_f32(&slope[at..]), simd.load_f32(&offset[at..]));
                             for (x, gradient) in x.chunks_exact(columns).zip(gradient.chunks_exact_mut(columns)) {
-                                let direct = machine.load(&gradient[at..]).mul_add(scale, offset);
-                                machine
-                                    .store(&mut gradient[at..], (machine.load(&x[at..]) - mean).mul_add(slope, direct));
+                                let direct = simd.load(&gradient[at..]).mul_add(scale, offset);
+                                simd.store(&mut gradient[at..], (simd.load(&x[at..]) - mean).mul_add(slope, direct));
                             }
                         }
                     },

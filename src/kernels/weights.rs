@@ -11,13 +11,11 @@ use crate::backend::{pool, shim, threads};
 const BLOCK: usize = 1 << 14;
 
 /// The differentiable `shares @ weight`, for a small constant `[outputs, inputs]` matrix that is mostly zeros.
-pub fn mixed(target: InstructionSet, shares: &Tensor, weight: &Tensor) -> Tensor {
-    let output = target.run(Mix { shares, weight: &pool::converted(weight, Kind::Float) });
+pub fn mixed(isa: InstructionSet, shares: &Tensor, weight: &Tensor) -> Tensor {
+    let output = isa.run(Mix { shares, weight: &pool::converted(weight, Kind::Float) });
     if shim::is_recording(&[weight]) {
         let shares = shares.tr().contiguous();
-        shim::record(&output, &[weight], move |grad_output, _| {
-            vec![Some(mixed(target, &shares, &grad_output.detach()))]
-        });
+        shim::record(&output, &[weight], move |grad_output, _| vec![Some(mixed(isa, &shares, &grad_output.detach()))]);
     }
     output
 }
@@ -30,7 +28,7 @@ struct Mix<'a> {
 impl Kernel for Mix<'_> {
     type Output = Tensor;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, simd: M) -> Tensor {
         let length = last(self.weight);
         let weight = values::<f32>(self.weight);
         let mut output = pool::tensor(&[self.shares.size()[0], length as i64], Kind::Float);
@@ -40,9 +38,9 @@ impl Kernel for Mix<'_> {
                 out.fill(0.0);
                 for (input, &share) in shares.iter().enumerate().filter(|(_, share)| **share != 0.0) {
                     let source = &part(weight, input, length)[block * 1024..];
-                    machine.vectorize(
+                    simd.vectorize(
                         #[inline(always)]
-                        || add_scaled(machine, source, share, out),
+                        || add_scaled(simd, source, share, out),
                     );
                 }
             }
@@ -52,21 +50,21 @@ impl Kernel for Mix<'_> {
 }
 
 /// `weight` over its largest singular value, as `nn::norm::spectral_norm` defines it.
-pub fn spectral_norm(target: InstructionSet, weight: &Tensor, direction: &Tensor) -> Tensor {
+pub fn spectral_norm(isa: InstructionSet, weight: &Tensor, direction: &Tensor) -> Tensor {
     let matrix = weight.detach();
-    let (left, right) = target.run(PowerIteration(&matrix, direction));
+    let (left, right) = isa.run(PowerIteration(&matrix, direction));
     // `right` is `left @ matrix` before either is scaled to length 1.
     let length = |vector: &[f32]| vector.iter().map(|&x| f64::from(x * x)).sum::<f64>().sqrt().max(1e-20) as f32;
-    let (of_left, of_right) = (length(&left), length(&right));
-    let inverse = of_left / of_right;
-    direction.shallow_clone().copy_(&(Tensor::from_slice(&right) / f64::from(of_right)));
-    let output = target.run(Combine { matrix: &matrix, scale: inverse, outer: None });
+    let (left_norm, right_norm) = (length(&left), length(&right));
+    let inverse = left_norm / right_norm;
+    direction.shallow_clone().copy_(&(Tensor::from_slice(&right) / f64::from(right_norm)));
+    let output = isa.run(Combine { matrix: &matrix, scale: inverse, outer: None });
     if shim::is_recording(&[weight]) {
         shim::record(&output, &[weight], move |grad_output, _| {
             let grad_output = pool::converted(grad_output, Kind::Float);
             let along = grad_output.view(-1).dot(&matrix.view(-1)).double_value(&[]) as f32;
-            let outer = Some((&left[..], &right[..], -along * inverse / of_right / of_right));
-            vec![Some(target.run(Combine { matrix: &grad_output, scale: inverse, outer }))]
+            let outer = Some((&left[..], &right[..], -along * inverse / right_norm / right_norm));
+            vec![Some(isa.run(Combine { matrix: &grad_output, scale: inverse, outer }))]
         });
     }
     output
@@ -78,21 +76,21 @@ struct PowerIteration<'a>(&'a Tensor, &'a Tensor);
 impl Kernel for PowerIteration<'_> {
     type Output = (Vec<f32>, Vec<f32>);
 
-    fn run<M: SimdBackend>(self, machine: M) -> Self::Output {
-        let machine = Float(machine.simd());
+    fn run<M: SimdBackend>(self, simd: M) -> Self::Output {
+        let simd = Float(simd.token());
         let matrix = values::<f32>(self.0);
         let direction = values::<f32>(self.1);
         let (mut left, mut right) = (vec![0.0; matrix.len() / direction.len()], vec![0.0; direction.len()]);
-        machine.vectorize(
+        simd.vectorize(
             #[inline(always)]
             || {
                 for (row, left) in matrix.chunks_exact(direction.len()).zip(&mut left) {
-                    let mut sum = machine.splat(0.0);
-                    for at in machine.starts(row.len()) {
-                        sum = machine.load(&row[at..]).mul_add(machine.load(&direction[at..]), sum);
+                    let mut sum = simd.splat(0.0);
+                    for at in simd.starts(row.len()) {
+                        sum = simd.load(&row[at..]).mul_add(simd.load(&direction[at..]), sum);
                     }
                     *left = sum.total();
-                    add_scaled(machine, row, *left, &mut right);
+                    add_scaled(simd, row, *left, &mut right);
                 }
             },
         );
@@ -110,7 +108,7 @@ struct Combine<'a> {
 impl Kernel for Combine<'_> {
     type Output = Tensor;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, simd: M) -> Tensor {
         let Self { matrix, scale, outer } = self;
         let columns = last(matrix);
         let mut output = pool::tensor(&matrix.size(), Kind::Float);
@@ -121,13 +119,13 @@ impl Kernel for Combine<'_> {
             blocks,
             || (),
             |(), block, (out, source)| {
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         out.iter_mut().zip(source).for_each(|(out, value)| *out = value * scale);
                         let Some((left, right, factor)) = outer else { return };
                         for (out, left) in out.chunks_exact_mut(columns).zip(&left[block * rows..]) {
-                            add_scaled(machine, right, left * factor, out);
+                            add_scaled(simd, right, left * factor, out);
                         }
                     },
                 );
@@ -138,9 +136,9 @@ impl Kernel for Combine<'_> {
 }
 
 #[inline(always)]
-fn add_scaled<M: SimdBackend>(machine: M, source: &[f32], factor: f32, out: &mut [f32]) {
-    for at in machine.starts(out.len()) {
-        let sum = machine.load_f32(&source[at..]).mul_add(machine.splat(factor), machine.load_f32(&out[at..]));
-        machine.store_f32(&mut out[at..], sum);
+fn add_scaled<M: SimdBackend>(simd: M, source: &[f32], factor: f32, out: &mut [f32]) {
+    for at in simd.starts(out.len()) {
+        let sum = simd.load_f32(&source[at..]).mul_add(simd.splat(factor), simd.load_f32(&out[at..]));
+        simd.store_f32(&mut out[at..], sum);
     }
 }

@@ -117,15 +117,15 @@ impl Conv {
         let bias = self.regional_bias(vector);
         let modulation = self.modulation.as_ref().zip(vector).map(|(weight, vector)| vector.matmul(weight));
         let direction = if shape == Shape::Up { Direction::Adjoint } else { Direction::Direct };
-        let target = native(x);
+        let isa = native(x);
         let kernel =
-            |weight: &Tensor| if shape == Shape::Up { doubling_kernel(target, weight) } else { weight.shallow_clone() };
-        let frozen_on = if mode.is_frozen { target } else { None };
+            |weight: &Tensor| if shape == Shape::Up { doubling_kernel(isa, weight) } else { weight.shallow_clone() };
+        let frozen_on = if mode.is_frozen { isa } else { None };
         let apply = |weight: &dyn Fn() -> Tensor, bias: &Tensor, activation| match frozen_on {
-            None => convolve(target, x, &kernel(&weight()), direction, bias, activation),
-            Some(target) => {
+            None => convolve(isa, x, &kernel(&weight()), direction, bias, activation),
+            Some(isa) => {
                 let grouping = Grouping::for_layer(x, bias, activation);
-                let pack = || Packed::new(target, &kernel(&weight()).to_kind(x.kind()), direction, grouping);
+                let pack = || Packed::new(isa, &kernel(&weight()).to_kind(x.kind()), direction, grouping);
                 self.packed[usize::from(x.kind() == Kind::BFloat16)].get_or_init(pack).apply(x, bias, activation)
             }
         };
@@ -163,27 +163,27 @@ impl Conv {
 }
 
 /// The transposed 4x4 that equals doubling and then this 3x3. Along each axis it is `[w2, w1 + w2, w0 + w1, w0]`.
-fn doubling_kernel(target: Option<InstructionSet>, weight: &Tensor) -> Tensor {
+fn doubling_kernel(isa: Option<InstructionSet>, weight: &Tensor) -> Tensor {
     let shares = constant::both_axes(&[[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]], weight.device());
     let taps = weight.view([9, -1]);
-    let taps = match target {
-        Some(target) => mixed(target, &shares, &taps),
+    let taps = match isa {
+        Some(isa) => mixed(isa, &shares, &taps),
         None => shares.to_kind(taps.kind()).matmul(&taps),
     };
     taps.view([4, 4, weight.size()[2], -1])
 }
 
-/// Natively on `target`, or else in the tensor operations that are the reference. See `strided::convolve`.
+/// Natively on `isa`, or else in the tensor operations that are the reference. See `strided::convolve`.
 pub fn convolve(
-    target: Option<InstructionSet>,
+    isa: Option<InstructionSet>,
     x: &Tensor,
     weight: &Tensor,
     direction: Direction,
     bias: &Tensor,
     activation: Activation,
 ) -> Tensor {
-    if let Some(target) = target {
-        return strided::convolve(target, x, weight, direction, bias, activation);
+    if let Some(isa) = isa {
+        return strided::convolve(isa, x, weight, direction, bias, activation);
     }
     let k = weight.size()[0];
     let stride = stride_of(k as usize) as i64;
@@ -209,18 +209,18 @@ mod tests {
 
     #[test]
     fn the_native_doubling_kernel_matches_libtorch_on_every_instruction_set() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [outputs, inputs] = [70, 70].map(|most| rng.random_range(1..=most));
             let weight = leaves.normal(rng, &[3, 3, outputs, inputs], 1.0, crate::nn::exact(kind));
-            leaves.with_gradients(doubling_kernel(target, &weight), rng)
+            leaves.with_gradients(doubling_kernel(isa, &weight), rng)
         });
     }
 
     #[test]
     fn native_values_and_gradients_match_libtorch_on_every_instruction_set() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [n, h, w, inputs, outputs] = [6, 19, 16, 70, 70].map(|most| rng.random_range(1..=most));
@@ -235,7 +235,7 @@ mod tests {
             let regions = if k == 3 && case % 16 != 1 && rng.random() { 3 } else { 1 };
             let bias =
                 leaves.normal(rng, &[if case % 5 < 2 { 1 } else { n }, regions, regions, outputs], 1.0, Kind::Float);
-            leaves.with_gradients(convolve(target, &x, &weight, direction, &bias, ACTIVATIONS[case as usize % 3]), rng)
+            leaves.with_gradients(convolve(isa, &x, &weight, direction, &bias, ACTIVATIONS[case as usize % 3]), rng)
         });
     }
 }

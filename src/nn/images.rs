@@ -11,9 +11,9 @@ pub fn windows(images: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
     windows_on(native(images), images, corners, size)
 }
 
-fn windows_on(target: Option<InstructionSet>, x: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
-    if let Some(target) = target {
-        return images::windows(target, x, corners, size);
+fn windows_on(isa: Option<InstructionSet>, x: &Tensor, corners: &Tensor, size: [i64; 2]) -> Tensor {
+    if let Some(isa) = isa {
+        return images::windows(isa, x, corners, size);
     }
     let mut x = x.shallow_clone();
     for axis in [1, 2] {
@@ -33,8 +33,8 @@ pub fn refine(coarse: &Tensor, detail: &Tensor) -> Tensor {
     refine_on(native(detail), coarse, detail)
 }
 
-fn refine_on(target: Option<InstructionSet>, coarse: &Tensor, detail: &Tensor) -> Tensor {
-    if target.is_some() {
+fn refine_on(isa: Option<InstructionSet>, coarse: &Tensor, detail: &Tensor) -> Tensor {
+    if isa.is_some() {
         return images::refine(coarse, detail);
     }
     let kind = exact(detail.kind());
@@ -69,25 +69,25 @@ mod tests {
 
     #[test]
     fn native_windows_match_libtorch_on_every_instruction_set() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [count, height, width, channels, rows, columns] = [4, 9, 9, 5, 12, 12].map(|n| rng.random_range(1..=n));
             let x = leaves.normal(rng, &[count, height, width, channels], 1.0, kind);
             let corners = random::integers(rng, 2 * count, 19).view([count, 2]) - 9;
-            leaves.with_gradients(windows_on(target, &x, &corners, [rows, columns]), rng)
+            leaves.with_gradients(windows_on(isa, &x, &corners, [rows, columns]), rng)
         });
     }
 
     #[test]
     fn native_refinement_matches_libtorch_and_keeps_the_coarse_image() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [count, height, width] = [3, 7, 7].map(|most| rng.random_range(1..=most));
             let coarse = leaves.normal(rng, &[count, height, width, 3], 1.0, exact(kind));
             let detail = leaves.normal(rng, &[count, 2 * height, 2 * width, 3], 1.0, kind);
-            let fine = refine_on(target, &coarse, &detail);
+            let fine = refine_on(isa, &coarse, &detail);
             assert!(shrunk(&fine, 2).allclose(&coarse, 1e-5, 1e-5, false));
             leaves.with_gradients(fine, rng)
         });

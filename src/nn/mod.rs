@@ -57,7 +57,7 @@ pub fn uses_kernels(device: Device) -> bool {
     device == Device::Cpu && USES_KERNELS.load(Ordering::Relaxed)
 }
 
-/// The native machine for tensors like `example`, if there is one.
+/// The instruction set of the native kernels for tensors like `example`, if there is one.
 pub fn native(example: &Tensor) -> Option<InstructionSet> {
     if uses_kernels(example.device()) { InstructionSet::best(example.kind()) } else { None }
 }
@@ -113,7 +113,7 @@ pub fn exact(precision: Kind) -> Kind {
 fn dense_convolution(
     x: &Tensor,
     kernel: &Tensor,
-    [stride, border, dilation]: [i64; 3],
+    [stride, padding, dilation]: [i64; 3],
     direction: Direction,
 ) -> Tensor {
     let x = x.permute([0, 3, 1, 2]);
@@ -130,7 +130,7 @@ fn dense_convolution(
         &kernel,
         None::<Tensor>,
         stride,
-        border,
+        padding,
         dilation,
         transposed,
         output_padding,

@@ -48,7 +48,7 @@ impl BatchNorm {
 
     fn forward_on(
         &self,
-        target: Option<InstructionSet>,
+        isa: Option<InstructionSet>,
         x: &Tensor,
         modulation: Option<&Tensor>,
         activation: Activation,
@@ -59,9 +59,9 @@ impl BatchNorm {
         // One row has no variance to normalise by.
         let momentum = match mode.momentum {
             Some(momentum) if rows > 1.0 => momentum,
-            _ => return scale_and_shift(target, x, self.fold([weight, bias]), activation),
+            _ => return scale_and_shift(isa, x, self.fold([weight, bias]), activation),
         };
-        let Some(target) = target else {
+        let Some(isa) = isa else {
             let kind = exact(x.kind());
             let [mean, variance] = [&self.running_mean, &self.running_var].map(|part| Some(part.to_kind(kind)));
             let is_shared = modulation.is_none();
@@ -78,7 +78,7 @@ impl BatchNorm {
                 activation,
             );
         };
-        let [output, mean, variance] = normalise(target, x, [weight, bias], Over::Images, activation);
+        let [output, mean, variance] = normalise(isa, x, [weight, bias], Over::Images, activation);
         let _ = self.running_mean.shallow_clone().lerp_(&mean, momentum);
         let _ = self.running_var.shallow_clone().lerp_(&(variance * (rows / (rows - 1.0))), momentum);
         output
@@ -106,14 +106,14 @@ impl GroupNorm {
 
     fn forward_on(
         &self,
-        target: Option<InstructionSet>,
+        isa: Option<InstructionSet>,
         x: &Tensor,
         modulation: Option<&Tensor>,
         activation: Activation,
     ) -> Tensor {
         let [weight, bias] = modulate([&self.weight, &self.bias], modulation);
-        if let Some(target) = target {
-            let [output, ..] = normalise(target, x, [&weight, &bias], Over::Channels, activation);
+        if let Some(isa) = isa {
+            let [output, ..] = normalise(isa, x, [&weight, &bias], Over::Channels, activation);
             return output;
         }
         let normal = x.layer_norm(&x.size()[1..], None::<Tensor>, None, EPS, false);
@@ -128,13 +128,13 @@ fn modulate([weight, bias]: [&Tensor; 2], modulation: Option<&Tensor>) -> [Tenso
 }
 
 /// `activation(x * scale + shift)` of `[N, H, W, C]` features, where the other two are `[C]` or `[N, C]`.
-fn scale_and_shift(target: Option<InstructionSet>, x: &Tensor, parts: [Tensor; 2], activation: Activation) -> Tensor {
+fn scale_and_shift(isa: Option<InstructionSet>, x: &Tensor, parts: [Tensor; 2], activation: Activation) -> Tensor {
     let columns = x.size()[x.dim() - 1];
-    if let Some(target) = target
+    if let Some(isa) = isa
         && !shim::is_recording(&[x, &parts[0], &parts[1]])
     {
         let [scale, shift] = parts.map(|part| part.contiguous().view([-1, columns]));
-        return target.run(&Affine { x: x.contiguous(), scale, shift, activation });
+        return isa.run(&Affine { x: x.contiguous(), scale, shift, activation });
     }
     let [scale, shift] = parts.map(|part| part.reshape([-1, 1, 1, columns]));
     activate(activation, &shift.addcmul(x, &scale).to_kind(x.kind()))
@@ -143,8 +143,8 @@ fn scale_and_shift(target: Option<InstructionSet>, x: &Tensor, parts: [Tensor; 2
 /// `x * scale + shift` for each channel, differentiable in `x` alone.
 pub fn fixed_affine(x: &Tensor, scale: &Tensor, shift: &Tensor) -> Tensor {
     let parts = [scale, shift].map(Tensor::shallow_clone);
-    let Some(target) = native(x) else { return scale_and_shift(None, x, parts, Activation::Identity) };
-    let output = scale_and_shift(Some(target), &x.detach(), parts, Activation::Identity);
+    let Some(isa) = native(x) else { return scale_and_shift(None, x, parts, Activation::Identity) };
+    let output = scale_and_shift(Some(isa), &x.detach(), parts, Activation::Identity);
     if shim::is_recording(&[x]) {
         let scale = scale.shallow_clone();
         shim::record(&output, &[x], move |grad, _| vec![Some(fixed_affine(grad, &scale, &scale.zeros_like()))]);
@@ -158,9 +158,9 @@ pub fn spectral_norm(weight: &Tensor, direction: &Tensor) -> Tensor {
     spectral_norm_on(native(weight), weight, direction)
 }
 
-fn spectral_norm_on(target: Option<InstructionSet>, weight: &Tensor, direction: &Tensor) -> Tensor {
-    if let Some(target) = target {
-        return weights::spectral_norm(target, weight, direction);
+fn spectral_norm_on(isa: Option<InstructionSet>, weight: &Tensor, direction: &Tensor) -> Tensor {
+    if let Some(isa) = isa {
+        return weights::spectral_norm(isa, weight, direction);
     }
     let matrix = weight.flatten(0, -2);
     let right = unit(&matrix.detach().mv(direction)).matmul(&matrix);
@@ -194,13 +194,13 @@ mod tests {
 
     #[test]
     fn native_spectral_norm_matches_libtorch_on_every_instruction_set() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [rows, columns] = [300, 70].map(|most| rng.random_range(1..=most));
             let weight = leaves.normal(rng, &[2, rows, columns], 1.0, exact(kind));
             let direction = random::normal(rng, &[columns]).to_kind(exact(kind));
-            let mut results = leaves.with_gradients(spectral_norm_on(target, &weight, &direction), rng);
+            let mut results = leaves.with_gradients(spectral_norm_on(isa, &weight, &direction), rng);
             results.push(direction);
             results
         });
@@ -208,20 +208,19 @@ mod tests {
 
     #[test]
     fn native_values_gradients_and_statistics_match_libtorch_on_every_instruction_set() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [n, h, w, half] = [5, 12, 12, 40].map(|most| rng.random_range(2..=most));
             let [weight, bias] = [(); 2].map(|()| leaves.normal(rng, &[2 * half], 1.0, Kind::Float));
-            let statistics = if target.is_some() { Kind::Float } else { kind };
+            let statistics = if isa.is_some() { Kind::Float } else { kind };
             let [running_mean, running_var] = [(); 2].map(|()| random::uniform(rng, &[2 * half]).to_kind(statistics));
             let norm = BatchNorm { weight, bias, running_mean, running_var };
             let x = leaves.normal(rng, &[n, h, w, 2 * half], 3.0, kind);
             let modulation = (case % 2 == 0).then(|| leaves.normal(rng, &[n, 4 * half], 1.0, exact(kind)));
             let activation = ACTIVATIONS[case as usize % 5];
-            let output = norm.forward_on(target, &x, modulation.as_ref(), activation, Mode::training(kind));
-            let later =
-                tch::no_grad(|| norm.forward_on(target, &x, modulation.as_ref(), activation, Mode::frozen(kind)));
+            let output = norm.forward_on(isa, &x, modulation.as_ref(), activation, Mode::training(kind));
+            let later = tch::no_grad(|| norm.forward_on(isa, &x, modulation.as_ref(), activation, Mode::frozen(kind)));
             let mut results = leaves.with_gradients(output, rng);
             results.extend([norm.running_mean, norm.running_var, later]);
             results
@@ -230,7 +229,7 @@ mod tests {
 
     #[test]
     fn native_group_norm_matches_libtorch_on_every_instruction_set() {
-        compare_instruction_sets(|case, kind, target| {
+        compare_instruction_sets(|case, kind, isa| {
             let rng = &mut random::stream(case, Purpose::Step, 0);
             let mut leaves = Leaves::default();
             let [n, h, w, width] = [5, 12, 12, 70].map(|most| rng.random_range(2..=most));
@@ -238,7 +237,7 @@ mod tests {
             let x = leaves.normal(rng, &[n, h, w, width], 3.0, kind);
             let modulation = (case % 2 == 0).then(|| leaves.normal(rng, &[n, 2 * width], 1.0, exact(kind)));
             let activation = ACTIVATIONS[case as usize % 3];
-            let output = GroupNorm { weight, bias }.forward_on(target, &x, modulation.as_ref(), activation);
+            let output = GroupNorm { weight, bias }.forward_on(isa, &x, modulation.as_ref(), activation);
             leaves.with_gradients(output, rng)
         });
     }

@@ -11,8 +11,8 @@ pub use crate::kernels::tap_sum::{Finish, TapSum, Term};
 use crate::kernels::{Reach, Tap, fused};
 
 pub fn evaluate(sum: TapSum, finish: Finish) -> Tensor {
-    if let Some(target) = native(sum.example()) {
-        return sum.run_on(target, finish);
+    if let Some(isa) = native(sum.example()) {
+        return sum.run_on(isa, finish);
     }
     match sum.example().device() {
         // The kernel has not yet run on a GPU, so it is opt-in.
@@ -142,9 +142,9 @@ mod tests {
 
     #[test]
     fn native_values_and_gradients_match_the_reference_on_every_instruction_set() {
-        testing::compare_instruction_sets(|case, kind, target| {
-            results(case, kind, |sum, finish| match target {
-                Some(target) => sum.run_on(target, finish),
+        testing::compare_instruction_sets(|case, kind, isa| {
+            results(case, kind, |sum, finish| match isa {
+                Some(isa) => sum.run_on(isa, finish),
                 None => reference(&sum, &finish),
             })
         });

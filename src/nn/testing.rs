@@ -27,15 +27,15 @@ impl Leaves {
     }
 }
 
-/// `results(case, kind, target)` runs on `target`, or runs the reference where that is `None`.
+/// `results(case, kind, isa)` runs on `isa`, or runs the reference where that is `None`.
 pub fn compare_instruction_sets(results: impl Fn(u64, Kind, Option<InstructionSet>) -> Vec<Tensor>) {
-    let mut machines: Vec<_> =
+    let mut variants: Vec<_> =
         instruction_sets().into_iter().map(|arch| (InstructionSet::Float(arch), Kind::Float, 1e-5)).collect();
-    machines.extend(InstructionSet::best(Kind::BFloat16).map(|target| (target, Kind::BFloat16, 1e-2)));
+    variants.extend(InstructionSet::best(Kind::BFloat16).map(|isa| (isa, Kind::BFloat16, 1e-2)));
     for case in 0..72 {
         let expected = results(case, Kind::Double, None);
-        for &(target, kind, tolerance) in &machines {
-            assert_close(case, &results(case, kind, Some(target)), &expected, tolerance);
+        for &(isa, kind, tolerance) in &variants {
+            assert_close(case, &results(case, kind, Some(isa)), &expected, tolerance);
         }
     }
 }

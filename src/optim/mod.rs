@@ -1,4 +1,4 @@
-//! The optimiser: one flat buffer per network, AdamW or Muon over its segments, and the weight average.
+//! The optimiser: one flat buffer per network, AdamW or Muon over its segments, and the EMA of the weights.
 
 mod muon;
 mod schedule;
@@ -22,7 +22,7 @@ pub struct Settings {
     /// The largest gradient norm.
     pub clip: Option<f64>,
     pub schedule: Schedule,
-    /// Keeps an average of the weights over roughly this last share of the steps so far.
+    /// Keeps an EMA of the weights over roughly this last share of the steps so far.
     pub ema: Option<f64>,
 }
 
@@ -52,7 +52,7 @@ pub struct Optimiser {
     exp_avg_sq: Tensor,
     ema: Option<Tensor>,
     /// What changes from step to step, on the device so that a graph can read it: the step's number, the rate, and
-    /// the share of the new weights in their average.
+    /// the share of the new weights in their EMA.
     numbers: Tensor,
 }
 
@@ -90,7 +90,8 @@ impl Optimiser {
         Self { settings, params, segments, numbers, gradient: values.zeros_like(), values, exp_avg, exp_avg_sq, ema }
     }
 
-    /// The flat gradient of `loss`, in a buffer that the next call reuses. Gradients of other networks' weights are never computed.
+    /// The flat gradient of `loss`, in a buffer that the next call reuses. Gradients of other networks' weights
+    /// are never computed.
     pub fn gradient(&self, loss: &Tensor) -> Tensor {
         let leaves: Vec<&Tensor> = self.params.iter().map(|param| &param.tensor).collect();
         let gradients = Tensor::run_backward(&[loss], &leaves, false, false).into_iter().zip(leaves);
@@ -103,8 +104,9 @@ impl Optimiser {
     /// Sets the schedule for the next `update`.
     pub fn prepare(&self, progress: Progress) {
         let Settings { rate, schedule, ema, .. } = self.settings;
-        let share = 1.0 / (1.0 + ema.unwrap_or(0.0) * progress.step as f64);
-        let numbers = [(progress.step + 1) as f64, rate * schedule.factor(progress), share].map(|number| number as f32);
+        let ema_weight = 1.0 / (1.0 + ema.unwrap_or(0.0) * progress.step as f64);
+        let numbers =
+            [(progress.step + 1) as f64, rate * schedule.factor(progress), ema_weight].map(|number| number as f32);
         self.numbers.shallow_clone().copy_(&upload(&Tensor::from_slice(&numbers), self.numbers.device()));
     }
 
@@ -115,7 +117,7 @@ impl Optimiser {
         if let Some(clip) = clip {
             gradient *= (gradient.dot(&gradient).rsqrt() * clip).clamp_max(1.0);
         }
-        let [step, rate, share] = [0, 1, 2].map(|index| self.numbers.get(index));
+        let [step, rate, ema_weight] = [0, 1, 2].map(|index| self.numbers.get(index));
         for segment in &self.segments {
             let [values, gradient, exp_avg, exp_avg_sq] = [&self.values, &gradient, &self.exp_avg, &self.exp_avg_sq]
                 .map(|flat| flat.narrow(0, segment.start, segment.length));
@@ -131,8 +133,8 @@ impl Optimiser {
                 shim::adamw(&values, &gradient, [&exp_avg, &exp_avg_sq], &step, &rate, betas, decay);
             }
         }
-        if let Some(averaged) = &mut self.ema {
-            let _ = averaged.lerp_tensor_(&self.values, &share);
+        if let Some(ema) = &mut self.ema {
+            let _ = ema.lerp_tensor_(&self.values, &ema_weight);
         }
     }
 
@@ -141,7 +143,7 @@ impl Optimiser {
         self.params.iter().map(|param| param.name.clone()).zip(views(flat, &self.params)).collect()
     }
 
-    /// The averaged weights; empty where no average is kept.
+    /// The EMA of the weights; empty where none is kept.
     pub fn ema(&self) -> Tensors {
         self.ema.as_ref().map(|ema| self.by_name(ema)).unwrap_or_default()
     }

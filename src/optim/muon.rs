@@ -12,9 +12,9 @@ const QUINTIC: [f32; 3] = [3.4445, -4.7750, 2.0315];
 const ROUNDS: usize = 5;
 
 /// Updates a stack of `[count, inputs, outputs]` matrices in place.
-pub fn update(mut values: Tensor, gradient: &Tensor, mut mean: Tensor, rate: &Tensor, decay: f64, precision: Kind) {
+pub fn update(mut values: Tensor, gradient: &Tensor, mut exp_avg: Tensor, rate: &Tensor, decay: f64, precision: Kind) {
     let (_, inputs, outputs) = values.size3().expect("a stack of matrices");
-    let direction = gradient.lerp(&mean.lerp_(gradient, 1.0 - MOMENTUM), MOMENTUM);
+    let direction = gradient.lerp(&exp_avg.lerp_(gradient, 1.0 - MOMENTUM), MOMENTUM);
     // The Gram matrix is taken over the shorter side.
     let wide = |x: Tensor| if inputs > outputs { x.transpose(1, 2) } else { x };
     let norm = direction.square().sum_dim_intlist(&[1, 2][..], true, None).sqrt() + 1e-12;
@@ -24,9 +24,9 @@ pub fn update(mut values: Tensor, gradient: &Tensor, mut mean: Tensor, rate: &Te
     values -= wide(x).to_kind(Kind::Float) * (rate * (outputs as f64 / inputs as f64).max(1.0).sqrt());
 }
 
-fn orthogonalised(target: Option<InstructionSet>, x: &Tensor) -> Tensor {
-    if let Some(target) = target {
-        return target.run(NewtonSchulz { x, rounds: ROUNDS, quintic: QUINTIC });
+fn orthogonalised(isa: Option<InstructionSet>, x: &Tensor) -> Tensor {
+    if let Some(isa) = isa {
+        return isa.run(NewtonSchulz { x, rounds: ROUNDS, quintic: QUINTIC });
     }
     let [a, b, c] = QUINTIC.map(f64::from);
     (0..ROUNDS).fold(x.shallow_clone(), |x, _| {
@@ -46,14 +46,14 @@ mod tests {
     #[test]
     fn the_native_iteration_is_as_exact_as_libtorch_on_every_instruction_set() {
         let floats = instruction_sets().into_iter().map(|arch| (Some(InstructionSet::Float(arch)), Kind::Float));
-        for (case, (target, kind)) in
+        for (case, (isa, kind)) in
             floats.chain([(InstructionSet::best(Kind::BFloat16), Kind::BFloat16)]).cycle().take(32).enumerate()
         {
             let rng = &mut random::stream(case as u64, Purpose::Step, 0);
             let size = [3, 40, 90].map(|most| rng.random_range(2..=most));
             let x = (random::normal(rng, &size) / (1.2 * ((size[1] * size[2]) as f64).sqrt())).to_kind(kind);
             let exact = orthogonalised(None, &x.to_kind(Kind::Double));
-            let [ours, theirs] = [target, None].map(|on| (orthogonalised(on, &x) - &exact).norm().double_value(&[]));
+            let [ours, theirs] = [isa, None].map(|on| (orthogonalised(on, &x) - &exact).norm().double_value(&[]));
             assert!(ours <= 3.0 * theirs + 1e-4, "case {case}: {ours} against {theirs}");
         }
     }

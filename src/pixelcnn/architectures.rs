@@ -117,9 +117,10 @@ fn gated(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
         }
         let mut gate = convolution("conv", horizontal, rectangle(0..=0, -reach..=0, dilation), channels, Gate);
         gate.links.push(("link", rows, vec![Tap::CENTRE]));
-        let opened = graph.add(&scope.at("horizontal"), Spec { is_conditioned: true, dropout, gain: 3.0, ..gate })?;
+        let activated =
+            graph.add(&scope.at("horizontal"), Spec { is_conditioned: true, dropout, gain: 3.0, ..gate })?;
         let activation = if remaining > 0 { Identity } else { Relu };
-        let out = pointwise("conv", opened, channels, activation);
+        let out = pointwise("conv", activated, channels, activation);
         horizontal = graph.add(&scope.at("out"), Spec { addends: vec![horizontal], gain: 0.3, ..out })?;
     }
     Ok(horizontal)

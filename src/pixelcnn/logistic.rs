@@ -47,9 +47,9 @@ impl Mixture {
             (0..colour).zip(values).fold(row(self.mean_row(colour)).shallow_clone(), |mean, (earlier, known)| {
                 mean.addcmul(&row(self.coefficient_row(colour, earlier)).tanh(), &self.scaled(known))
             });
-        let sharpness = (-row(self.log_scale_row(colour)).clamp_min(LEAST_LOG_SCALE)).exp();
-        let middle = (self.scaled(value) - mean) * &sharpness;
-        let half = sharpness * self.half_bin();
+        let inverse_scale = (-row(self.log_scale_row(colour)).clamp_min(LEAST_LOG_SCALE)).exp();
+        let middle = (self.scaled(value) - mean) * &inverse_scale;
+        let half = inverse_scale * self.half_bin();
         // sigmoid(b) - sigmoid(a) = sigmoid(b) * sigmoid(-a) * (1 - e^(a - b)), which has no cancellation.
         // An edge bin takes its tail: the lowest keeps only the first factor, and the highest only the second.
         let (has_lower, has_upper) = (value.gt(0).to_kind(Kind::Float), value.lt(self.levels - 1).to_kind(Kind::Float));

@@ -1,11 +1,11 @@
-//! The native back end. Each thread draws a block of whole images, whose pixels are the rows of small matrix
+//! The native back end. Each thread samples a block of whole images, whose pixels are the rows of small matrix
 //! products over weights packed once. Nothing is allocated per pixel.
 
 use std::ops::Range;
 
 use tch::Tensor;
 
-use super::draw::Dealer;
+use super::draw::ValueSampler;
 use super::plan::{Buffer, Op, Plan, Site};
 use super::{Batch, Progress, SamplingOptions};
 use crate::backend::memory::{values, values_mut};
@@ -24,7 +24,7 @@ const BAND: usize = 48;
 /// Multiply-adds that a thread does between two reports of progress: a few tens of milliseconds.
 const WORK_BETWEEN_REPORTS: usize = 1 << 31;
 
-/// Images drawn at once. A thread takes enough to fill a band: at least one, and more only within 64 MB of caches.
+/// Images sampled at once. A thread takes enough to fill a band: at least one, and more only within 64 MB of caches.
 pub fn most_images(plan: &Plan) -> usize {
     let wavefront = (plan.height * plan.width).div_ceil(plan.steps());
     (BAND / wavefront).min((1 << 24) / plan.state_size()).clamp(1, 24) * threads::count()
@@ -63,7 +63,7 @@ struct Packed {
 }
 
 pub struct Native {
-    target: InstructionSet,
+    isa: InstructionSet,
     /// In the order of `Plan::ops`.
     ops: Vec<Packed>,
     buffers: Vec<Buffer>,
@@ -72,19 +72,19 @@ pub struct Native {
 }
 
 impl Native {
-    pub fn new(plan: &Plan, target: InstructionSet) -> Self {
+    pub fn new(plan: &Plan, isa: InstructionSet) -> Self {
         struct Pack<'a>(&'a Tensor);
         impl Kernel for Pack<'_> {
             type Output = Panels;
-            fn run<M: SimdBackend>(self, machine: M) -> Panels {
-                Panels::of(Float(machine.simd()), [values(self.0)], self.0.size()[1] as usize)
+            fn run<M: SimdBackend>(self, simd: M) -> Panels {
+                Panels::of(Float(simd.token()), [values(self.0)], self.0.size()[1] as usize)
             }
         }
 
         let buffers = plan.buffers.clone();
         let pack = |op: &Op| Packed {
             runs: op.runs().map(|(id, tap, length)| (buffers[id], tap, length)).collect(),
-            weights: target.run(Pack(&op.weight)),
+            weights: isa.run(Pack(&op.weight)),
             columns: op.weight.size()[1] as usize,
             addends: op.addends.iter().map(|&(id, first)| from_feature(buffers[id], first)).collect(),
             activation: op.activation,
@@ -94,11 +94,11 @@ impl Native {
         };
         let ops = plan.ops().map(pack).collect();
         // An odd number of cache lines spreads the images of a block over the cache's sets.
-        Self { target, ops, buffers, state_size: plan.state_size() | 16, table: values::<f32>(&plan.table).to_vec() }
+        Self { isa, ops, buffers, state_size: plan.state_size() | 16, table: values::<f32>(&plan.table).to_vec() }
     }
 
-    pub fn sample(&self, plan: &Plan, batch: Batch, drawing: SamplingOptions, progress: Progress) -> Result<Tensor> {
-        self.target.run(Job { native: self, plan, batch, drawing, progress })
+    pub fn sample(&self, plan: &Plan, batch: Batch, options: SamplingOptions, progress: Progress) -> Result<Tensor> {
+        self.isa.run(Job { native: self, plan, batch, options, progress })
     }
 }
 
@@ -106,7 +106,7 @@ struct Job<'a> {
     native: &'a Native,
     plan: &'a Plan,
     batch: Batch,
-    drawing: SamplingOptions,
+    options: SamplingOptions,
     progress: Progress<'a>,
 }
 
@@ -140,15 +140,15 @@ struct Block<'a> {
     rows: Vec<Row>,
     gather: Gather,
     sums: Scratch,
-    dealer: Dealer,
+    sampler: ValueSampler,
 }
 
 impl Kernel for Job<'_> {
     type Output = Result<Tensor>;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Result<Tensor> {
-        let Self { native, plan, batch: Batch { noise, given: mut images, conditioning }, drawing, progress } = self;
-        let machine = Float(machine.simd());
+    fn run<M: SimdBackend>(self, simd: M) -> Result<Tensor> {
+        let Self { native, plan, batch: Batch { noise, given: mut images, conditioning }, options, progress } = self;
+        let simd = Float(simd.token());
         let count = noise.size()[0] as usize;
         let pixels = plan.height * plan.width;
         let biases: Vec<Tensor> = plan.ops().map(|op| op.bias(conditioning.bias.as_ref())).collect();
@@ -183,14 +183,14 @@ impl Kernel for Job<'_> {
             }
             let gather = Gather::new(0, 1);
             let sums = Scratch::zeros(BAND * widest.unwrap_or(0));
-            Block { first, values, state, rows: Vec::new(), gather, sums, dealer: Dealer::new(drawing, levels) }
+            Block { first, values, state, rows: Vec::new(), gather, sums, sampler: ValueSampler::new(options, levels) }
         });
 
         for Range { start, end } in plan.stretches(WORK_BETWEEN_REPORTS / each) {
             let steps: Vec<Step> = (start..end)
                 .map(|step| Step { row_sites: plan.row_sites(step).collect(), sites: plan.sites(step).collect() })
                 .collect();
-            threads::map(&mut blocks, |block| steps.iter().for_each(|step| block.advance(machine, &shared, step)));
+            threads::map(&mut blocks, |block| steps.iter().for_each(|step| block.advance(simd, &shared, step)));
             progress(end as f64 / plan.steps() as f64)?;
         }
         drop(blocks);
@@ -199,13 +199,13 @@ impl Kernel for Job<'_> {
 }
 
 impl Block<'_> {
-    fn advance<M: SimdBackend<Element = f32>>(&mut self, machine: M, shared: &Shared, step: &Step) {
+    fn advance<M: SimdBackend<Element = f32>>(&mut self, simd: M, shared: &Shared, step: &Step) {
         self.select(shared, &step.row_sites);
-        (0..shared.row_ops).for_each(|op| self.run(machine, &shared.native.ops[op], shared.biases[op]));
+        (0..shared.row_ops).for_each(|op| self.run(simd, &shared.native.ops[op], shared.biases[op]));
         self.select(shared, &step.sites);
         for (ops, colours) in &shared.passes {
-            ops.clone().for_each(|op| self.run(machine, &shared.native.ops[op], shared.biases[op]));
-            self.draw(machine, shared, colours.clone());
+            ops.clone().for_each(|op| self.run(simd, &shared.native.ops[op], shared.biases[op]));
+            self.draw(simd, shared, colours.clone());
         }
     }
 
@@ -218,26 +218,26 @@ impl Block<'_> {
         }
     }
 
-    fn run<M: SimdBackend<Element = f32>>(&mut self, machine: M, op: &Packed, biases: &[f32]) {
+    fn run<M: SimdBackend<Element = f32>>(&mut self, simd: M, op: &Packed, biases: &[f32]) {
         let state = &mut self.state[..];
         let sums = &mut self.sums[..];
         let gather = &mut self.gather;
         let stride = op.weights.stride;
         let bias_step = if biases.len() > op.columns { op.columns } else { 0 };
         for rows in self.rows.chunks(BAND) {
-            machine.vectorize(
+            simd.vectorize(
                 #[inline(always)]
                 || {
                     for (row, sum) in rows.iter().zip(sums.chunks_exact_mut(stride)) {
                         let bias = &biases[row.image * bias_step..][..op.columns];
-                        for at in machine.starts(op.columns) {
-                            machine.store_f32(&mut sum[at..], machine.load_f32(&bias[at..]));
+                        for at in simd.starts(op.columns) {
+                            simd.store_f32(&mut sum[at..], simd.load_f32(&bias[at..]));
                         }
                         for addend in &op.addends {
                             let addend = &state[row.address(addend, Tap::CENTRE)..][..op.columns];
-                            for at in machine.starts(op.columns) {
-                                let total = machine.load_f32(&sum[at..]) + machine.load_f32(&addend[at..]);
-                                machine.store_f32(&mut sum[at..], total);
+                            for at in simd.starts(op.columns) {
+                                let total = simd.load_f32(&sum[at..]) + simd.load_f32(&addend[at..]);
+                                simd.store_f32(&mut sum[at..], total);
                             }
                         }
                     }
@@ -246,17 +246,17 @@ impl Block<'_> {
                         for (buffer, tap, length) in &op.runs {
                             gather.push(*length, rows.iter().map(|row| row.address(buffer, *tap)));
                         }
-                        multiply(machine, state, gather, 0..rows.len(), &op.weights, Sums::added_to(sums, stride));
+                        multiply(simd, state, gather, 0..rows.len(), &op.weights, Sums::added_to(sums, stride));
                     }
                     for (row, sum) in rows.iter().zip(sums.chunks_exact(stride)) {
                         let out = &mut state[row.address(&op.target, Tap::CENTRE)..][..op.width];
-                        op.activation.forward(machine, sum, out, &mut []);
+                        op.activation.forward(simd, sum, out, &mut []);
                         if let Some([scale, shift]) = &op.norm {
-                            for at in machine.starts(op.width) {
-                                let normal = machine
+                            for at in simd.starts(op.width) {
+                                let normal = simd
                                     .load_f32(&out[at..])
-                                    .mul_add(machine.load_f32(&scale[at..]), machine.load_f32(&shift[at..]));
-                                machine.store_f32(&mut out[at..], normal);
+                                    .mul_add(simd.load_f32(&scale[at..]), simd.load_f32(&shift[at..]));
+                                simd.store_f32(&mut out[at..], normal);
                             }
                         }
                     }
@@ -265,12 +265,12 @@ impl Block<'_> {
         }
     }
 
-    /// Draws `drawn` colours of each selected pixel, and writes their input features.
-    fn draw<M: SimdBackend>(&mut self, machine: M, shared: &Shared, drawn: Range<usize>) {
+    /// Draws `pass_colours` of each selected pixel, and writes their input features.
+    fn draw<M: SimdBackend>(&mut self, simd: M, shared: &Shared, pass_colours: Range<usize>) {
         let [height, width, colours, levels] = shared.shape;
         let native = shared.native;
         let features = native.table.len() / (colours * levels);
-        machine.vectorize(
+        simd.vectorize(
             #[inline(always)]
             || {
                 for row in &self.rows {
@@ -279,12 +279,15 @@ impl Block<'_> {
                     let noise = &shared.noise[pixel(row.image)..];
                     let outputs = &self.state[row.address(&shared.outputs, Tap::CENTRE)..];
                     if let Some(mixture) = shared.mixture {
-                        self.dealer.mixture(machine, mixture, outputs, noise, values);
-                    } else if values[drawn.start] < 0 {
-                        values[drawn.start] =
-                            self.dealer.softmax(machine, part(outputs, drawn.start, levels), noise[drawn.start]) as i32;
+                        self.sampler.mixture(simd, mixture, outputs, noise, values);
+                    } else if values[pass_colours.start] < 0 {
+                        values[pass_colours.start] = self.sampler.softmax(
+                            simd,
+                            part(outputs, pass_colours.start, levels),
+                            noise[pass_colours.start],
+                        ) as i32;
                     }
-                    for colour in drawn.clone() {
+                    for colour in pass_colours.clone() {
                         let embedded = part(&native.table, colour * levels + values[colour] as usize, features);
                         let at = row.address(&native.buffers[PIXELS], Tap::CENTRE) + colour * features;
                         self.state[at..][..features].copy_from_slice(embedded);

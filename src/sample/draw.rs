@@ -6,9 +6,9 @@ use crate::kernels::activation::{exponentiate, largest, total};
 use crate::kernels::part;
 use crate::pixelcnn::logistic::{LEAST_LOG_SCALE, Mixture};
 
-/// Scratch space for one thread's draws.
-pub struct Dealer {
-    drawing: SamplingOptions,
+/// Draws values from their distributions, in one thread's scratch space.
+pub struct ValueSampler {
+    options: SamplingOptions,
     /// The unnormalised probability of each level.
     weights: Vec<f32>,
     ranked: Vec<f32>,
@@ -19,11 +19,11 @@ pub struct Dealer {
     shares: Vec<f32>,
 }
 
-impl Dealer {
-    pub fn new(drawing: SamplingOptions, levels: usize) -> Self {
+impl ValueSampler {
+    pub fn new(options: SamplingOptions, levels: usize) -> Self {
         let scaled = (0..levels).map(|level| (2 * level) as f32 / (levels - 1) as f32 - 1.0).collect();
         Self {
-            drawing,
+            options,
             weights: vec![0.0; levels],
             ranked: vec![0.0; levels],
             scaled,
@@ -33,10 +33,10 @@ impl Dealer {
     }
 
     #[inline(always)]
-    pub fn softmax<M: SimdBackend>(&mut self, machine: M, logits: &[f32], noise: f32) -> usize {
+    pub fn softmax<M: SimdBackend>(&mut self, simd: M, logits: &[f32], noise: f32) -> usize {
         self.weights.copy_from_slice(logits);
         let least = self.least_kept();
-        exponentiate(machine, &mut self.weights, self.drawing.sharpness as f32);
+        exponentiate(simd, &mut self.weights, self.options.inverse_temperature as f32);
         if let Some(least) = least {
             self.weights
                 .iter_mut()
@@ -44,14 +44,14 @@ impl Dealer {
                 .filter(|(_, logit)| **logit < least)
                 .for_each(|(weight, _)| *weight = 0.0);
         }
-        self.pick(machine, noise)
+        self.pick(simd, noise)
     }
 
     /// Draws the colours of one pixel in turn. A value that is not negative is kept.
     #[inline(always)]
     pub fn mixture<M: SimdBackend>(
         &mut self,
-        machine: M,
+        simd: M,
         mixture: Mixture,
         outputs: &[f32],
         noise: &[f32],
@@ -73,25 +73,25 @@ impl Dealer {
             };
             if values[colour] < 0 {
                 self.shares.clone_from(&self.posterior);
-                exponentiate(machine, &mut self.shares, 1.0);
+                exponentiate(simd, &mut self.shares, 1.0);
                 self.weights.fill(0.0);
                 for (k, &share) in self.shares.iter().enumerate() {
-                    let (mean, sharpness) = component(k, values, &self.scaled);
-                    let half = half_bin * sharpness;
+                    let (mean, inverse_scale) = component(k, values, &self.scaled);
+                    let half = half_bin * inverse_scale;
                     // The three factors of `Mixture::component_log_probs`. The edge bins are written again below.
-                    let width = machine.splat(-share * (-2.0 * half).exp_m1());
+                    let width = simd.splat(-share * (-2.0 * half).exp_m1());
                     let edges = [self.weights[0], self.weights[last]];
-                    for at in machine.starts(last + 1) {
-                        let middle = (machine.load_f32(&self.scaled[at..]) - mean) * sharpness;
+                    for at in simd.starts(last + 1) {
+                        let middle = (simd.load_f32(&self.scaled[at..]) - mean) * inverse_scale;
                         let mass = width / (((middle - half).exp() + 1.0) * ((middle * -1.0 - half).exp() + 1.0));
-                        let sum = machine.load_f32(&self.weights[at..]) + mass;
-                        machine.store_f32(&mut self.weights[at..], sum);
+                        let sum = simd.load_f32(&self.weights[at..]) + mass;
+                        simd.store_f32(&mut self.weights[at..], sum);
                     }
-                    self.weights[0] = edges[0] + share / (1.0 + ((1.0 + mean) * sharpness - half).exp());
-                    self.weights[last] = edges[1] + share / (1.0 + ((1.0 - mean) * sharpness - half).exp());
+                    self.weights[0] = edges[0] + share / (1.0 + ((1.0 + mean) * inverse_scale - half).exp());
+                    self.weights[last] = edges[1] + share / (1.0 + ((1.0 - mean) * inverse_scale - half).exp());
                 }
-                self.temper(machine);
-                values[colour] = self.pick(machine, noise[colour]) as i32;
+                self.temper(simd);
+                values[colour] = self.pick(simd, noise[colour]) as i32;
             }
             // Only later colours read the posterior.
             if colour + 1 == values.len() {
@@ -99,9 +99,9 @@ impl Dealer {
             }
             let value = values[colour] as usize;
             for k in 0..self.posterior.len() {
-                let (mean, sharpness) = component(k, values, &self.scaled);
-                let middle = (self.scaled[value] - mean) * sharpness;
-                let half = half_bin * sharpness;
+                let (mean, inverse_scale) = component(k, values, &self.scaled);
+                let middle = (self.scaled[value] - mean) * inverse_scale;
+                let half = half_bin * inverse_scale;
                 self.posterior[k] += match value {
                     0 => log_sigmoid(middle + half),
                     _ if value == last => log_sigmoid(half - middle),
@@ -117,31 +117,31 @@ impl Dealer {
 
     /// The k-th largest of `weights`, under top-k.
     fn least_kept(&mut self) -> Option<f32> {
-        let k = self.drawing.top_k.map(|k| k as usize).filter(|&k| k < self.weights.len())?;
+        let k = self.options.top_k.map(|k| k as usize).filter(|&k| k < self.weights.len())?;
         self.ranked.copy_from_slice(&self.weights);
         Some(*self.ranked.select_nth_unstable_by(k - 1, |a, b| b.total_cmp(a)).1)
     }
 
     /// Applies top-k and temperature to probabilities.
     #[inline(always)]
-    fn temper<M: SimdBackend>(&mut self, machine: M) {
+    fn temper<M: SimdBackend>(&mut self, simd: M) {
         if let Some(least) = self.least_kept() {
             self.weights.iter_mut().filter(|weight| **weight < least).for_each(|weight| *weight = 0.0);
         }
-        if self.drawing.sharpness != 1.0 {
-            let peak = largest(machine, &self.weights);
-            let sharpness = self.drawing.sharpness as f32;
-            self.weights.iter_mut().for_each(|weight| *weight = (*weight / peak).powf(sharpness));
+        if self.options.inverse_temperature != 1.0 {
+            let peak = largest(simd, &self.weights);
+            let inverse_temperature = self.options.inverse_temperature as f32;
+            self.weights.iter_mut().for_each(|weight| *weight = (*weight / peak).powf(inverse_temperature));
         }
     }
 
     /// The first level at which the running sum of `weights` reaches `noise` of the total.
     #[inline(always)]
-    fn pick<M: SimdBackend>(&self, machine: M, noise: f32) -> usize {
-        let mut left = noise * total(machine, &self.weights);
+    fn pick<M: SimdBackend>(&self, simd: M, noise: f32) -> usize {
+        let mut left = noise * total(simd, &self.weights);
         let mut start = 0;
         for vector in self.weights.chunks_exact(M::LANES) {
-            let sum = machine.load_f32(vector).total();
+            let sum = simd.load_f32(vector).total();
             if sum >= left {
                 break;
             }

@@ -28,7 +28,7 @@ const MOST_STATE: usize = 1 << 30;
 #[derive(Clone, Copy)]
 pub struct SamplingOptions {
     /// The reciprocal of the temperature.
-    sharpness: f64,
+    inverse_temperature: f64,
     /// Values tied with the k-th likeliest are kept too.
     top_k: Option<i64>,
 }
@@ -39,9 +39,9 @@ impl SamplingOptions {
         ensure!(temperature.is_finite() && temperature >= 0.0, "temperature must be 0 or more, not {temperature}");
         ensure!(top_k.is_none_or(|k| k >= 1), "top_k must be 1 or more, not {}", top_k.unwrap_or(0));
         Ok(if temperature < 1e-6 {
-            Self { sharpness: 1.0, top_k: Some(1) }
+            Self { inverse_temperature: 1.0, top_k: Some(1) }
         } else {
-            Self { sharpness: 1.0 / temperature, top_k }
+            Self { inverse_temperature: 1.0 / temperature, top_k }
         })
     }
 }

@@ -17,7 +17,7 @@ use crate::pixelcnn::logistic::Mixture;
 /// (y, x)
 pub type Site = (usize, usize);
 
-/// One feature map of one image: a ring of recent rows, between borders that stay zero.
+/// One feature map of one image: a ring of recent rows, between padding that stays zero.
 #[derive(Clone, Copy)]
 pub struct Buffer {
     /// Its place in the state of an image, on a cache line.

@@ -14,12 +14,12 @@ use crate::kernels::Tap;
 use crate::nn::activate;
 use crate::pixelcnn::graph::{Id, MAP, PIXELS};
 
-/// Images drawn at once: about a gigabyte of caches.
+/// Images sampled at once: about a gigabyte of caches.
 pub fn most_images(plan: &Plan) -> usize {
     ((1 << 28) / plan.state_size()).clamp(1, 1024)
 }
 
-/// A buffer's rows, columns and left border.
+/// A buffer's rows, columns and left padding.
 type Layout = [usize; 3];
 
 struct State<'a> {
@@ -75,9 +75,9 @@ impl State<'_> {
 }
 
 /// Unnormalised probabilities after temperature and top-k.
-pub fn weights(logits: &Tensor, drawing: SamplingOptions) -> Tensor {
-    let weights = ((logits - logits.amax(-1, true)) * drawing.sharpness).exp();
-    match drawing.top_k.filter(|&k| k < logits.size()[logits.dim() - 1]) {
+pub fn weights(logits: &Tensor, options: SamplingOptions) -> Tensor {
+    let weights = ((logits - logits.amax(-1, true)) * options.inverse_temperature).exp();
+    match options.top_k.filter(|&k| k < logits.size()[logits.dim() - 1]) {
         Some(k) => weights * logits.ge_tensor(&logits.topk(k, -1, true, false).0.amin(-1, true)),
         None => weights,
     }
@@ -86,7 +86,7 @@ pub fn weights(logits: &Tensor, drawing: SamplingOptions) -> Tensor {
 pub fn sample(
     plan: &Plan,
     batch: Batch,
-    drawing: SamplingOptions,
+    options: SamplingOptions,
     recorder: Option<Box<dyn Recorder>>,
     progress: Progress,
 ) -> Result<Tensor> {
@@ -123,7 +123,7 @@ pub fn sample(
                     Some(mixture) => mixture.logits(&outputs, &values, colour as i64),
                     None => outputs.shallow_clone(),
                 };
-                let below = weights(&logits, drawing).cumsum(-1, Kind::Float);
+                let below = weights(&logits, options).cumsum(-1, Kind::Float);
                 let threshold = noise.narrow(2, colour as i64, 1) * below.narrow(2, levels - 1, 1);
                 let drawn = below.lt_tensor(&threshold).sum_dim_intlist(-1, false, Kind::Int64);
                 let mut value = values.select(2, colour as i64);

@@ -1,4 +1,4 @@
-//! Every back end against a full forward pass on the image that it drew: each value must be the one that its noise
+//! Every back end against a full forward pass on the image that it sampled: each value must be the one that its noise
 //! selects from the model's distribution.
 
 use rand::Rng;
@@ -62,14 +62,14 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let (Model { network: model, config, .. }, conditions) = random_model(case, rng);
         let Config { height, width, colours, levels, .. } = config;
         let (temperature, top_k) = *[(1.0, None), (1.0, None), (0.6, None), (1.3, Some(3))].choose(rng).unwrap();
-        let drawing = SamplingOptions::new(temperature, top_k).unwrap();
+        let options = SamplingOptions::new(temperature, top_k).unwrap();
         let shape = [IMAGES, height, width, colours];
         let given = random::integers(rng, shape.iter().product(), levels).view(shape);
         let known = random::uniform(rng, &shape).lt(if case % 5 == 0 { 0.4 } else { 0.0 });
         let request = Request {
             count: IMAGES,
             seed: case,
-            drawing,
+            drawing: options,
             conditions: &conditions,
             known: Some((&given, &known)),
             recorder: &|| None,
@@ -77,8 +77,8 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let conditioning = model.conditioner.evaluate(&conditions, 0..IMAGES, Kind::Float).unwrap();
         let noise = noise(case, 0..IMAGES, [height, width, colours]);
 
-        let targets = instruction_sets().into_iter().map(|arch| Some(InstructionSet::Float(arch))).chain([None]);
-        let samplers = targets.map(|target| Sampler::on(&model, target));
+        let isas = instruction_sets().into_iter().map(|arch| Some(InstructionSet::Float(arch))).chain([None]);
+        let samplers = isas.map(|isa| Sampler::on(&model, isa));
         #[cfg(target_os = "linux")]
         let samplers = samplers.chain([false, true].map(|backwards| {
             let threads = if case % 29 == 1 { 512 } else { [1, 7, 12, 48][case as usize / 6 % 4] };
@@ -97,7 +97,7 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
                 ),
                 None => outputs.view([IMAGES, height, width, colours, levels]),
             };
-            let weights = weights(&logits, drawing).to_kind(Kind::Double);
+            let weights = weights(&logits, options).to_kind(Kind::Double);
             let shares = &weights / weights.sum_dim_intlist(-1, true, None);
             let own = |all: &Tensor| all.gather(-1, &images.unsqueeze(-1), false).squeeze_dim(-1);
             let upper = own(&shares.cumsum(-1, Kind::Double));

@@ -20,7 +20,7 @@ impl From<DriverError> for Error {
     }
 }
 
-/// SimdBackend code for a compute capability such as 90, and the compiler's report. This needs no GPU.
+/// Machine code for a compute capability such as 90, and the compiler's report. This needs no GPU.
 pub fn compile(source: &str, capability: i32) -> Result<(Vec<u8>, String)> {
     // SAFETY: opens NVIDIA's own library.
     ensure!(unsafe { sys::is_culib_present() }, "NVRTC is missing: install a CUDA build of torch");

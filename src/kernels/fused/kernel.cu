@@ -3,14 +3,14 @@
 
 constexpr int WARP = 32;
 
-enum Task { ACTIVATE, THROUGH_ACTIVATION, NATS, THROUGH_NATS };
+enum Task { ACTIVATE, ACTIVATION_BACKWARD, NATS, NATS_BACKWARD };
 enum Activation { IDENTITY, RELU, GATE };
 
 struct Job {
   const void* parts[4];
   const float* bias;
   const long long* targets;
-  const void* upstream;
+  const void* grad_output;
   void *output, *saved, *gradient;
   int task, activation, is_bf16, vector;
   int part_count, rows, width, groups, pixels_an_image, bias_stride;
@@ -80,40 +80,40 @@ __device__ inline void elementwise(const Job& job, int row, int column) {
   const long long at = (long long)row * width + column;
   if (job.task == ACTIVATE && job.activation == GATE) {
     Floats<V> value = total<T, V>(job, row, 2 * width, column);
-    Floats<V> opening = total<T, V>(job, row, 2 * width, width + column);
+    Floats<V> gate = total<T, V>(job, row, 2 * width, width + column);
     for (int k = 0; k < V; ++k) {
-      // The bound keeps an opening above zero, since the backward pass divides by it.
-      opening[k] = 1.0f / (1.0f + expf(opening[k] < -40.0f ? 40.0f : -opening[k]));
-      value[k] = tanhf(value[k]) * opening[k];
+      // The bound keeps a gate above zero, since the backward pass divides by it.
+      gate[k] = 1.0f / (1.0f + expf(gate[k] < -40.0f ? 40.0f : -gate[k]));
+      value[k] = tanhf(value[k]) * gate[k];
     }
     store<T, V>(job.output, at, value);
-    if (job.saved) store<T, V>(job.saved, at, opening);
+    if (job.saved) store<T, V>(job.saved, at, gate);
   } else if (job.task == ACTIVATE) {
     Floats<V> value = total<T, V>(job, row, width, column);
     for (int k = 0; k < V; ++k) value[k] = job.activation == RELU && value[k] < 0.0f ? 0.0f : value[k];
     store<T, V>(job.output, at, value);
-  } else if (job.task == THROUGH_NATS) {
+  } else if (job.task == NATS_BACKWARD) {
     Floats<V> value = logits<T, V>(job, row, column);
     const float log_total = ((const float*)job.saved)[row];
-    const float upstream = ((const float*)job.upstream)[row];
+    const float grad_output = ((const float*)job.grad_output)[row];
     const int target = job.targets[row];
-    for (int k = 0; k < V; ++k) value[k] = (expf(value[k] - log_total) - (column + k == target)) * upstream;
+    for (int k = 0; k < V; ++k) value[k] = (expf(value[k] - log_total) - (column + k == target)) * grad_output;
     store<T, V>(job.gradient, at, value);
   } else {
-    Floats<V> upstream = load<T, V>(job.upstream, at);
+    Floats<V> grad_output = load<T, V>(job.grad_output, at);
     Floats<V> output = load<T, V>(job.output, at);
     if (job.activation == RELU) {
-      for (int k = 0; k < V; ++k) upstream[k] = output[k] > 0.0f ? upstream[k] : 0.0f;
-      return store<T, V>(job.gradient, at, upstream);
+      for (int k = 0; k < V; ++k) grad_output[k] = output[k] > 0.0f ? grad_output[k] : 0.0f;
+      return store<T, V>(job.gradient, at, grad_output);
     }
-    Floats<V> opening = load<T, V>(job.saved, at);
-    Floats<V> of_value, of_opening;
+    Floats<V> gate = load<T, V>(job.saved, at);
+    Floats<V> grad_value, grad_gate;
     for (int k = 0; k < V; ++k) {
-      of_value[k] = upstream[k] * (opening[k] - output[k] * (output[k] / opening[k]));
-      of_opening[k] = upstream[k] * (output[k] - output[k] * opening[k]);
+      grad_value[k] = grad_output[k] * (gate[k] - output[k] * (output[k] / gate[k]));
+      grad_gate[k] = grad_output[k] * (output[k] - output[k] * gate[k]);
     }
-    store<T, V>(job.gradient, 2 * at - column, of_value);
-    store<T, V>(job.gradient, 2 * at - column + width, of_opening);
+    store<T, V>(job.gradient, 2 * at - column, grad_value);
+    store<T, V>(job.gradient, 2 * at - column + width, grad_gate);
   }
 }
 

@@ -22,17 +22,17 @@ const THREADS: usize = 256;
 #[repr(i32)]
 enum Task {
     Activate,
-    ThroughActivation,
+    ActivationBackward,
     Nats,
-    ThroughNats,
+    NatsBackward,
 }
 
 /// The kernel's parameter. What a task does not use is null.
 #[repr(C)]
 struct Job {
     parts: [*mut c_void; MOST_PARTS],
-    /// Bias, targets, grad_output gradient, output, saved values (openings, or each softmax's log total), and the sum's
-    /// gradient.
+    /// Bias, targets, the output's gradient, output, saved values (sigmoid gates, or each softmax's log total), and
+    /// the sum's gradient.
     tensors: [*mut c_void; 6],
     task: Task,
     activation: i32,
@@ -132,17 +132,17 @@ pub fn finish(program: Arc<dyn Program>, mut parts: Vec<Tensor>, bias: &Tensor, 
         let kept = (activation != Activation::Identity).then(|| output.detach());
         shim::record(&output, &operands, move |grad_output, wanted| {
             let grad_output = grad_output.contiguous();
-            let task = if is_loss { Task::ThroughNats } else { Task::ThroughActivation };
-            let of_sum = if is_loss || kept.is_some() {
-                let of_sum = Tensor::empty(&layer.size[..], (kind, device));
-                layer.run(task, [Some(&grad_output), kept.as_ref(), saved.as_ref(), Some(&of_sum)]);
-                of_sum
+            let task = if is_loss { Task::NatsBackward } else { Task::ActivationBackward };
+            let grad_sum = if is_loss || kept.is_some() {
+                let grad_sum = Tensor::empty(&layer.size[..], (kind, device));
+                layer.run(task, [Some(&grad_output), kept.as_ref(), saved.as_ref(), Some(&grad_sum)]);
+                grad_sum
             } else {
                 grad_output
             };
             let by_bias = [layer.bias.size()[0], -1, layer.size[3]];
-            let of_bias = wanted[count].then(|| of_sum.view(by_bias).sum_dim_intlist(1, false, Kind::Float));
-            (0..count).map(|_| Some(of_sum.shallow_clone())).chain([of_bias]).collect()
+            let grad_bias = wanted[count].then(|| grad_sum.view(by_bias).sum_dim_intlist(1, false, Kind::Float));
+            (0..count).map(|_| Some(grad_sum.shallow_clone())).chain([grad_bias]).collect()
         });
     }
     output

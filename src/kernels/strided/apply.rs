@@ -33,9 +33,9 @@ pub struct Apply<'a> {
 impl Kernel for Apply<'_> {
     type Output = Tensor;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, simd: M) -> Tensor {
         let Self { packed, x, bias, activation } = self;
-        let Packed { span, border, strides: [step, spacing], group, ref phases, columns, .. } = *packed;
+        let Packed { kernel_size, padding, strides: [step, spacing], group, ref phases, columns, .. } = *packed;
         let [count, height, width, channels] = x.size4().map(<[i64; 4]>::from).expect("images").map(|n| n as usize);
         let sites = [height / step, width / step / group];
         let features = columns / activation.halves() as usize;
@@ -47,19 +47,19 @@ impl Kernel for Apply<'_> {
         let bias = values::<f32>(bias);
         let pixel_words = channels.div_ceil(M::PER_WORD);
         let stride = phases[0].stride;
-        let row_words = (width + 2 * border) * pixel_words;
+        let row_words = (width + 2 * padding) * pixel_words;
         let mut biases = Scratch::zeros(bias.len() * group / columns * stride);
         spread(&bias.repeat(group), columns, &mut biases, stride);
 
         // A job is some lines of sites, counted through the batch, and one row of output phases. All jobs have one
-        // shape, so one gather serves them. Input rows are counted through the batch with their borders.
+        // shape, so one gather serves them. Input rows are counted through the batch with their padding.
         let lines = lines_a_job(count * spacing, sites);
-        let top_of = |line: usize| line / sites[0] * (height + 2 * border) + line % sites[0] * step;
+        let top_of = |line: usize| line / sites[0] * (height + 2 * padding) + line % sites[0] * step;
         let mut gather = Gather::new(lines * sites[1], 1);
-        for run in 0..span {
+        for run in 0..kernel_size {
             let starts = (0..lines).map(|line| (top_of(line) + run) * row_words);
             gather.push(
-                (span + group - 1) * pixel_words,
+                (kernel_size + group - 1) * pixel_words,
                 starts.flat_map(|start| (0..sites[1]).map(move |site| start + site * step * group * pixel_words)),
             );
         }
@@ -73,13 +73,13 @@ impl Kernel for Apply<'_> {
         }
 
         let scratch =
-            || (Scratch::zeros((top_of(lines - 1) + span) * row_words), Scratch::dirty(BAND * spacing * stride));
-        threads::fold(jobs, scratch, |(bordered, sums), _, (first, phase_y, mut rows)| {
+            || (Scratch::zeros((top_of(lines - 1) + kernel_size) * row_words), Scratch::dirty(BAND * spacing * stride));
+        threads::fold(jobs, scratch, |(padded, sums), _, (first, phase_y, mut rows)| {
             let top = top_of(first) + phase_y;
-            for (row, target) in (top..top + top_of(rows.len() - 1) + span).zip(bordered.chunks_mut(row_words)) {
-                let (image, y) = (row / (height + 2 * border), (row % (height + 2 * border)).wrapping_sub(border));
+            for (row, target) in (top..top + top_of(rows.len() - 1) + kernel_size).zip(padded.chunks_mut(row_words)) {
+                let (image, y) = (row / (height + 2 * padding), (row % (height + 2 * padding)).wrapping_sub(padding));
                 if y < height {
-                    let target = bytemuck::cast_slice_mut(&mut target[border * pixel_words..]);
+                    let target = bytemuck::cast_slice_mut(&mut target[padding * pixel_words..]);
                     spread(part(x, image * height + y, width * channels), channels, target, pixel_words * M::PER_WORD);
                 } else {
                     target.fill(0.0);
@@ -104,14 +104,14 @@ impl Kernel for Apply<'_> {
                 }
                 for (phase_x, weights) in part(phases, phase_y, spacing).iter().enumerate() {
                     let sums = Sums::from(start, &mut sums[phase_x * stride..], spacing * stride);
-                    multiply(machine, &bordered[phase_x * pixel_words..], &gather, band.clone(), weights, sums);
+                    multiply(simd, &padded[phase_x * pixel_words..], &gather, band.clone(), weights, sums);
                 }
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         for (line, pixels, at) in pieces {
                             let out = &mut rows[line][pixels.start * features..pixels.end * features];
-                            activation.forward_rows(machine, &sums[at..], features, out, &mut []);
+                            activation.forward_rows(simd, &sums[at..], features, out, &mut []);
                         }
                     },
                 );

@@ -11,7 +11,7 @@ use crate::kernels::activation::{Activation, add_rows};
 use crate::kernels::matmul::{Gather, Panels, Sums, interleave, multiply};
 use crate::kernels::{largest_divisor, last, part, part_mut, split};
 
-pub struct ThroughActivation<'a> {
+pub struct ActivationBackward<'a> {
     pub grad_output: &'a Tensor,
     /// The layer's output.
     pub saved: &'a Tensor,
@@ -20,11 +20,11 @@ pub struct ThroughActivation<'a> {
     pub bias_size: Option<&'a [i64]>,
 }
 
-impl Kernel for ThroughActivation<'_> {
+impl Kernel for ActivationBackward<'_> {
     /// The gradients of the sum and of the bias.
     type Output = (Tensor, Option<Tensor>);
 
-    fn run<M: SimdBackend>(self, machine: M) -> Self::Output {
+    fn run<M: SimdBackend>(self, simd: M) -> Self::Output {
         let Self { grad_output: whole, saved, activation, bias_size } = self;
         let is_identity = activation == Activation::Identity;
         if is_identity && bias_size.is_none() {
@@ -32,31 +32,31 @@ impl Kernel for ThroughActivation<'_> {
         }
         let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| whole.size()[axis] as usize);
         let side = bias_size.map_or(0, |size| size[1]);
-        let mut of_sum = if is_identity {
+        let mut grad_sum = if is_identity {
             Tensor::empty(0, (whole.kind(), Device::Cpu))
         } else {
             pool::tensor(&whole.size(), whole.kind())
         };
-        let mut of_bias = Tensor::zeros([count as i64, side, side, columns as i64], (Kind::Float, Device::Cpu));
+        let mut grad_bias = Tensor::zeros([count as i64, side, side, columns as i64], (Kind::Float, Device::Cpu));
         let grad_output = values::<M::Element>(whole);
         let saved = values::<M::Element>(saved);
         let regions = Regions::new(&[1, side], [height, width]);
         let images =
-            split(values_mut::<M::Element>(&mut of_sum), count).zip(split(values_mut::<f32>(&mut of_bias), count));
+            split(values_mut::<M::Element>(&mut grad_sum), count).zip(split(values_mut::<f32>(&mut grad_bias), count));
         threads::fold(
             images,
             || (),
-            |(), image, (of_sum, of_bias)| {
-                machine.vectorize(
+            |(), image, (grad_sum, grad_bias)| {
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         for y in 0..height {
                             let row = |all| part(all, image * height + y, width * columns);
-                            let mut of_row = row(grad_output);
+                            let mut grad_row = row(grad_output);
                             if !is_identity {
-                                let out = part_mut(of_sum, y, width * columns);
-                                activation.backward(machine, of_row, columns, [row(saved), &[]], out);
-                                of_row = out;
+                                let out = part_mut(grad_sum, y, width * columns);
+                                activation.backward(simd, grad_row, columns, [row(saved), &[]], out);
+                                grad_row = out;
                             }
                             // Where each region of the row starts and ends.
                             let edges = match side {
@@ -65,16 +65,16 @@ impl Kernel for ThroughActivation<'_> {
                                 _ => &[0, 1, width - 1, width],
                             };
                             for piece in edges.windows(2) {
-                                let total = part_mut(of_bias, regions.row(0, y, piece[0]), columns);
-                                add_rows(machine, &of_row[piece[0] * columns..piece[1] * columns], total);
+                                let total = part_mut(grad_bias, regions.row(0, y, piece[0]), columns);
+                                add_rows(simd, &grad_row[piece[0] * columns..piece[1] * columns], total);
                             }
                         }
                     },
                 );
             },
         );
-        let of_sum = if is_identity { whole.shallow_clone() } else { of_sum };
-        (of_sum, bias_size.map(|size| of_bias.sum_to_size(size)))
+        let grad_sum = if is_identity { whole.shallow_clone() } else { grad_sum };
+        (grad_sum, bias_size.map(|size| grad_bias.sum_to_size(size)))
     }
 }
 
@@ -92,12 +92,12 @@ const DEPTH: usize = 128;
 impl Kernel for WeightGradient<'_> {
     type Output = Tensor;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Tensor {
+    fn run<M: SimdBackend>(self, simd: M) -> Tensor {
         let Self { fine, coarse, kernel } = self;
         let [count, height, width, columns] = [0, 1, 2, 3].map(|axis| coarse.size()[axis] as usize);
         let channels = last(fine);
         let step = stride_of(kernel);
-        let border = usize::from(kernel > 1);
+        let padding = usize::from(kernel > 1);
         let (fine, coarse) = (values::<M::Element>(fine), values::<M::Element>(coarse));
         let groups = count.div_ceil(M::PER_WORD);
         let pair = |all: &'_ [M::Element], group: usize, pixel: usize, size: usize| {
@@ -107,29 +107,29 @@ impl Kernel for WeightGradient<'_> {
 
         // An odd number of cache lines in a pixel spreads a column of them over the cache's sets.
         let pixel_words = if channels.is_multiple_of(32) { channels + 16 } else { channels };
-        let (fine_rows, fine_width) = (height * step + 2 * border, width * step);
-        let row_words = (fine_width + 2 * border) * pixel_words;
+        let (fine_rows, fine_width) = (height * step + 2 * padding, width * step);
+        let row_words = (fine_width + 2 * padding) * pixel_words;
         let mut paired = Scratch::dirty(groups * fine_rows * row_words);
         threads::fold(
             paired.chunks_mut(row_words),
             || (),
             |(), row, target| {
-                let (group, y) = (row / fine_rows, (row % fine_rows).wrapping_sub(border));
-                machine.vectorize(
+                let (group, y) = (row / fine_rows, (row % fine_rows).wrapping_sub(padding));
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         let rows =
                             if y < height * step { pair(fine, group, y, fine_width * channels) } else { [0..0, 0..0] };
                         let [first, second] = rows.map(|row| fine.get(row).unwrap_or(&[]));
-                        let (left, rest) = target.split_at_mut(border * pixel_words);
+                        let (left, rest) = target.split_at_mut(padding * pixel_words);
                         let (target, right) = rest.split_at_mut(fine_width * pixel_words);
                         [left, right].into_iter().for_each(|edge| edge.fill(0.0));
                         if pixel_words == channels {
-                            return interleave(machine, first, second, target);
+                            return interleave(simd, first, second, target);
                         }
                         for (x, target) in target.chunks_exact_mut(pixel_words).enumerate() {
                             let [first, second] = [first, second].map(|row| row.get(x * channels..).unwrap_or(&[]));
-                            interleave(machine, first, second, &mut target[..channels]);
+                            interleave(simd, first, second, &mut target[..channels]);
                         }
                     },
                 );
@@ -146,7 +146,7 @@ impl Kernel for WeightGradient<'_> {
                 (&coarse[first], coarse.get(second).unwrap_or(&[]))
             });
             let mut panels = Panels::new::<M>(columns);
-            panels.fill_pairs(machine, &runs.collect::<Vec<_>>(), columns);
+            panels.fill_pairs(simd, &runs.collect::<Vec<_>>(), columns);
             (start_of(first), panels)
         });
 
@@ -171,7 +171,7 @@ impl Kernel for WeightGradient<'_> {
                 let mut zeros = Some(&zeros[..]);
                 for (start, panels) in &chunks {
                     let sums = Sums::from(zeros.take(), sums, stride);
-                    multiply(machine, &paired[*start..], gather, 0..offsets.len(), panels, sums);
+                    multiply(simd, &paired[*start..], gather, 0..offsets.len(), panels, sums);
                 }
             },
         );

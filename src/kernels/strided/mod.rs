@@ -16,7 +16,7 @@ use crate::backend::pool;
 use crate::backend::simd::{InstructionSet, Kernel, SimdBackend};
 use crate::backend::{shim, threads};
 use apply::Apply;
-use gradient::{ThroughActivation, WeightGradient};
+use gradient::{ActivationBackward, WeightGradient};
 
 const GROUP: usize = 4;
 
@@ -72,12 +72,12 @@ impl Regions {
     }
 }
 
-/// Weights packed for one machine and direction.
+/// Weights packed for one instruction set and direction.
 pub struct Packed {
-    target: InstructionSet,
+    isa: InstructionSet,
     /// Input pixels that one output reads along each axis.
-    span: usize,
-    border: usize,
+    kernel_size: usize,
+    padding: usize,
     /// Steps of the input and of the output from one site to the next.
     strides: [usize; 2],
     /// Neighbours in a row that count as one output pixel with their channels side by side. `columns` counts them all.
@@ -88,14 +88,14 @@ pub struct Packed {
 }
 
 impl Packed {
-    /// `weight` has the type that `target` stores.
-    pub fn new(target: InstructionSet, weight: &Tensor, direction: Direction, grouping: Grouping) -> Self {
-        target.run(Pack(target, &weight.contiguous(), direction, grouping))
+    /// `weight` has the type that `isa` stores.
+    pub fn new(isa: InstructionSet, weight: &Tensor, direction: Direction, grouping: Grouping) -> Self {
+        isa.run(Pack(isa, &weight.contiguous(), direction, grouping))
     }
 
     /// `activation(convolution + bias)`, with no autograd history.
     pub fn apply(&self, x: &Tensor, bias: &Tensor, activation: Activation) -> Tensor {
-        self.target.run(Apply { packed: self, x: &x.contiguous(), bias: &bias.contiguous(), activation })
+        self.isa.run(Apply { packed: self, x: &x.contiguous(), bias: &bias.contiguous(), activation })
     }
 
     fn without_bias(&self, x: &Tensor) -> Tensor {
@@ -106,7 +106,7 @@ impl Packed {
 
 /// The differentiable `activation(convolution + bias)`, for an activation of one half.
 pub fn convolve(
-    target: InstructionSet,
+    isa: InstructionSet,
     x: &Tensor,
     weight: &Tensor,
     direction: Direction,
@@ -117,33 +117,33 @@ pub fn convolve(
     let input = pool::converted(x, x.kind());
     let narrow = pool::converted(weight, x.kind());
     let grouping = Grouping::for_layer(x, bias, activation);
-    let output = tch::no_grad(|| Packed::new(target, &narrow, direction, grouping).apply(&input, bias, activation));
+    let output = tch::no_grad(|| Packed::new(isa, &narrow, direction, grouping).apply(&input, bias, activation));
     if shim::is_recording(&[x, weight, bias]) {
         let saved = output.detach();
         let bias_size = bias.size();
         shim::record(&output, &[x, weight, bias], move |grad_output, wanted| {
             let bias_size = wanted[2].then_some(&bias_size[..]);
-            let (of_sum, of_bias) = target.run(ThroughActivation {
+            let (grad_sum, grad_bias) = isa.run(ActivationBackward {
                 grad_output: &grad_output.contiguous(),
                 saved: &saved,
                 activation,
                 bias_size,
             });
             let (back, fine, coarse) = match direction {
-                Direction::Direct => (Direction::Adjoint, &input, &of_sum),
-                Direction::Adjoint => (Direction::Direct, &of_sum, &input),
+                Direction::Direct => (Direction::Adjoint, &input, &grad_sum),
+                Direction::Adjoint => (Direction::Direct, &grad_sum, &input),
             };
-            let of_x = wanted[0].then(|| Packed::new(target, &narrow, back, Grouping::Never).without_bias(&of_sum));
+            let grad_x = wanted[0].then(|| Packed::new(isa, &narrow, back, Grouping::Never).without_bias(&grad_sum));
             let kernel = narrow.size()[0] as usize;
-            let of_weight = wanted[1].then(|| {
+            let grad_weight = wanted[1].then(|| {
                 // At stride 1 the sides can swap, so that three colours do not waste most of each vector.
                 if kernel == 3 && last(coarse) < last(fine).min(8) {
-                    target.run(WeightGradient { fine: coarse, coarse: fine, kernel }).flip([0, 1]).transpose(2, 3)
+                    isa.run(WeightGradient { fine: coarse, coarse: fine, kernel }).flip([0, 1]).transpose(2, 3)
                 } else {
-                    target.run(WeightGradient { fine, coarse, kernel })
+                    isa.run(WeightGradient { fine, coarse, kernel })
                 }
             });
-            vec![of_x, of_weight, of_bias]
+            vec![grad_x, grad_weight, grad_bias]
         });
     }
     output
@@ -156,10 +156,10 @@ pub struct Fixed {
 }
 
 impl Fixed {
-    /// `weight` has the type that `target` stores.
-    pub fn new(target: InstructionSet, weight: &Tensor) -> Self {
+    /// `weight` has the type that `isa` stores.
+    pub fn new(isa: InstructionSet, weight: &Tensor) -> Self {
         let [forward, backward] =
-            [Direction::Direct, Direction::Adjoint].map(|way| Packed::new(target, weight, way, Grouping::Never));
+            [Direction::Direct, Direction::Adjoint].map(|way| Packed::new(isa, weight, way, Grouping::Never));
         Self { forward, backward: Arc::new(backward) }
     }
 
@@ -171,8 +171,8 @@ impl Fixed {
             let backward = self.backward.clone();
             shim::record(&output, &[x], move |grad_output, _| {
                 let grad_output = &grad_output.contiguous();
-                let through = ThroughActivation { grad_output, saved: &saved, activation, bias_size: None };
-                vec![Some(backward.without_bias(&backward.target.run(through).0))]
+                let job = ActivationBackward { grad_output, saved: &saved, activation, bias_size: None };
+                vec![Some(backward.without_bias(&backward.isa.run(job).0))]
             });
         }
         output
@@ -184,8 +184,8 @@ struct Pack<'a>(InstructionSet, &'a Tensor, Direction, Grouping);
 impl Kernel for Pack<'_> {
     type Output = Packed;
 
-    fn run<M: SimdBackend>(self, machine: M) -> Packed {
-        let Self(target, weight, direction, grouping) = self;
+    fn run<M: SimdBackend>(self, simd: M) -> Packed {
+        let Self(isa, weight, direction, grouping) = self;
         let [kernel, _, fine, coarse] = [0, 1, 2, 3].map(|axis| weight.size()[axis] as usize);
         if grouping == Grouping::Allowed && direction == Direction::Direct && kernel == 3 && GROUP * coarse <= M::LANES
         {
@@ -193,30 +193,30 @@ impl Kernel for Pack<'_> {
             let shifted = (0..GROUP as i64).map(|at| weight.constant_pad_nd([0, 0, 0, 0, at, GROUP as i64 - 1 - at]));
             let wide = Tensor::cat(&shifted.collect::<Vec<_>>(), 3);
             let columns = GROUP * coarse;
-            let phases = vec![Panels::of(machine, values(&wide).chunks(fine * columns), columns)];
-            return Packed { target, span: 3, border: 1, strides: [1, 1], group: GROUP, phases, columns };
+            let phases = vec![Panels::of(simd, values(&wide).chunks(fine * columns), columns)];
+            return Packed { isa, kernel_size: 3, padding: 1, strides: [1, 1], group: GROUP, phases, columns };
         }
         let weight = values::<M::Element>(weight);
         let stride = stride_of(kernel);
         if direction == Direction::Direct {
-            let phases = vec![Panels::of(machine, weight.chunks(fine * coarse), coarse)];
+            let phases = vec![Panels::of(simd, weight.chunks(fine * coarse), coarse)];
             return Packed {
-                target,
-                span: kernel,
-                border: (kernel - 1) / 2,
+                isa,
+                kernel_size: kernel,
+                padding: (kernel - 1) / 2,
                 strides: [stride, 1],
                 group: 1,
                 phases,
                 columns: coarse,
             };
         }
-        // Output phase p reads coarse pixels from p - border on, through taps k - 1 - p, k - 1 - p - stride, ...
+        // Output phase p reads coarse pixels from p - padding on, through taps k - 1 - p, k - 1 - p - stride, ...
         let taps = |phase: usize| (0..kernel - phase).rev().step_by(stride);
         let phases = threads::map(0..stride * stride, |phase| {
             let row = |y| taps(phase % stride).map(move |x| part(weight, y * kernel + x, fine * coarse));
             Panels::of_transposed::<M>(&taps(phase / stride).flat_map(row).collect::<Vec<_>>(), fine)
         });
-        let span = kernel / stride;
-        Packed { target, span, border: span / 2, strides: [1, stride], group: 1, phases, columns: fine }
+        let kernel_size = kernel / stride;
+        Packed { isa, kernel_size, padding: kernel_size / 2, strides: [1, stride], group: 1, phases, columns: fine }
     }
 }

@@ -26,7 +26,7 @@ enum Orientation {
 pub struct Convolution {
     shape: Shape,
     reach: Reach,
-    /// Words in a pixel of the bordered image.
+    /// Words in a pixel of the padded image.
     pixel_words: usize,
     gather: Gather,
     weights: Panels,
@@ -34,24 +34,20 @@ pub struct Convolution {
 
 impl Convolution {
     /// `weight` is `[taps, shape.channels, outputs]`.
-    pub fn new<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
-        Self::of_blocks(machine, shape, taps, weight.chunks(weight.len() / taps.len()).collect(), Orientation::AsStored)
+    pub fn new<M: SimdBackend>(simd: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
+        let blocks = weight.chunks(weight.len() / taps.len()).collect();
+        Self::of_blocks(simd, shape, taps, blocks, Orientation::AsStored)
     }
 
     /// Turns the gradient of a convolution's outputs, which have `shape`, into that of its inputs.
-    pub fn adjoint<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
+    pub fn adjoint<M: SimdBackend>(simd: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
         let mirrored: Vec<Tap> = taps.iter().rev().map(|tap| Tap { dy: -tap.dy, dx: -tap.dx }).collect();
-        Self::of_blocks(
-            machine,
-            shape,
-            &mirrored,
-            weight.rchunks(weight.len() / taps.len()).collect(),
-            Orientation::Transposed,
-        )
+        let blocks = weight.rchunks(weight.len() / taps.len()).collect();
+        Self::of_blocks(simd, shape, &mirrored, blocks, Orientation::Transposed)
     }
 
     fn of_blocks<M: SimdBackend>(
-        machine: M,
+        simd: M,
         shape: Shape,
         taps: &[Tap],
         blocks: Vec<&[M::Element]>,
@@ -68,14 +64,14 @@ impl Convolution {
         }
         let outputs = blocks[0].len() / shape.channels;
         let weights = match orientation {
-            Orientation::AsStored => Panels::of(machine, blocks, outputs),
+            Orientation::AsStored => Panels::of(simd, blocks, outputs),
             Orientation::Transposed => Panels::of_transposed::<M>(&blocks, outputs),
         };
         Self { shape, reach, pixel_words, gather, weights }
     }
 
-    /// `image` as words inside a border of zeros. `scratch` starts empty and serves this convolution alone.
-    pub fn bordered<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
+    /// `image` as words with zero padding. `scratch` starts empty and serves this convolution alone.
+    pub fn padded<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
         let Shape { height, width, channels } = self.shape;
         let reach = self.reach;
         let pixel = self.pixel_words * M::PER_WORD;
@@ -95,7 +91,7 @@ impl Convolution {
     }
 
     /// The outputs at `pixels`.
-    pub fn multiply<M: SimdBackend>(&self, machine: M, bordered: &[f32], pixels: Range<usize>, sums: Sums) {
-        multiply(machine, bordered, &self.gather, pixels, &self.weights, sums);
+    pub fn multiply<M: SimdBackend>(&self, simd: M, padded: &[f32], pixels: Range<usize>, sums: Sums) {
+        multiply(simd, padded, &self.gather, pixels, &self.weights, sums);
     }
 }

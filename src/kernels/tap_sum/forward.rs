@@ -19,10 +19,10 @@ pub struct Forward<'a> {
 }
 
 impl Kernel for Forward<'_> {
-    /// The output, and what else the backward pass needs: the gates' openings, or the gradient of each loss.
+    /// The output, and what else the backward pass needs: the sigmoid gates, or the gradient of each loss.
     type Output = (Tensor, Tensor);
 
-    fn run<M: SimdBackend>(self, machine: M) -> (Tensor, Tensor) {
+    fn run<M: SimdBackend>(self, simd: M) -> (Tensor, Tensor) {
         let Self { sum, finish, recording } = self;
         let (count, shape) = sum.shape();
         let kind = sum.example().kind();
@@ -41,7 +41,7 @@ impl Kernel for Forward<'_> {
         let terms: Vec<(Convolution, &[M::Element])> = (sum.terms.iter())
             .map(|Term { input, taps, weight }| {
                 let shape = Shape { channels: last(input), ..shape };
-                (Convolution::new(machine, shape, taps, values(&weight.to_kind(kind).contiguous())), values(input))
+                (Convolution::new(simd, shape, taps, values(&weight.to_kind(kind).contiguous())), values(input))
             })
             .collect();
         let addends: Vec<&[M::Element]> = sum.addends.iter().map(values).collect();
@@ -56,16 +56,16 @@ impl Kernel for Forward<'_> {
                 Vec::from_iter(terms.iter().map(|_| Scratch::default())),
             )
         };
-        threads::fold(images, scratch, |([start, sums], borders), image, ((output, nats), saved)| {
+        threads::fold(images, scratch, |([start, sums], padded_images), image, ((output, nats), saved)| {
             let bias = part(biases, image % (biases.len() / columns), columns);
             start[..columns].copy_from_slice(bias);
-            let inputs: Vec<&[f32]> = (terms.iter().zip(borders))
-                .map(|((convolution, input), border)| {
-                    convolution.bordered::<M>(part(input, image, input.len() / count), border)
+            let inputs: Vec<&[f32]> = (terms.iter().zip(padded_images))
+                .map(|((convolution, input), scratch)| {
+                    convolution.padded::<M>(part(input, image, input.len() / count), scratch)
                 })
                 .collect();
             for band in bands(pixels) {
-                machine.vectorize(
+                simd.vectorize(
                     #[inline(always)]
                     || {
                         let sums = &mut sums[..band.len() * stride];
@@ -73,18 +73,18 @@ impl Kernel for Forward<'_> {
                         let mut start = Some(&start[..]);
                         for addend in &addends {
                             let rows = &addend[(image * pixels + band.start) * columns..][..band.len() * columns];
-                            add_to_rows(machine, rows, columns, Sums::from(start.take(), sums, stride));
+                            add_to_rows(simd, rows, columns, Sums::from(start.take(), sums, stride));
                         }
                         let written =
                             [&output[band.start * width..band.end * width], &saved[band.start * kept..band.end * kept]];
                         for (k, ((convolution, _), input)) in terms.iter().zip(&inputs).enumerate() {
                             let sums = Sums::from(start.take(), sums, stride).fetching(written[k % 2]);
-                            convolution.multiply(machine, input, band.clone(), sums);
+                            convolution.multiply(simd, input, band.clone(), sums);
                         }
                         if let Some(activation) = activation {
                             let output = &mut output[band.start * width..band.end * width];
                             let saved = &mut saved[band.start * kept..band.end * kept];
-                            return activation.forward_rows(machine, sums, width, output, saved);
+                            return activation.forward_rows(simd, sums, width, output, saved);
                         }
                         for (pixel, sum) in band.clone().zip(sums.chunks_exact_mut(stride)) {
                             let saved = part_mut(saved, pixel, kept);
@@ -92,7 +92,7 @@ impl Kernel for Forward<'_> {
                                 let target = targets[(image * pixels + pixel) * groups + group] as usize;
                                 let logits = part_mut(sum, group, columns / groups);
                                 let saved = part_mut(saved, group, kept / groups);
-                                nats[pixel * groups + group] = cross_entropy(machine, logits, target, saved);
+                                nats[pixel * groups + group] = cross_entropy(simd, logits, target, saved);
                             }
                         }
                     },
@@ -105,11 +105,11 @@ impl Kernel for Forward<'_> {
 
 /// Adds rows of `columns` values to `sums`.
 #[inline(always)]
-fn add_to_rows<M: SimdBackend>(machine: M, rows: &[M::Element], columns: usize, sums: Sums) {
+fn add_to_rows<M: SimdBackend>(simd: M, rows: &[M::Element], columns: usize, sums: Sums) {
     for (row, sum) in rows.chunks_exact(columns).zip(sums.values.chunks_exact_mut(sums.stride)) {
-        for (at, sum) in machine.starts(columns).zip(sum.chunks_exact_mut(M::LANES)) {
-            let before = machine.load_f32(sums.start.map_or(sum, |start| &start[at..at + M::LANES]));
-            machine.store_f32(sum, before + machine.load(&row[at..]));
+        for (at, sum) in simd.starts(columns).zip(sum.chunks_exact_mut(M::LANES)) {
+            let before = simd.load_f32(sums.start.map_or(sum, |start| &start[at..at + M::LANES]));
+            simd.store_f32(sum, before + simd.load(&row[at..]));
         }
     }
 }

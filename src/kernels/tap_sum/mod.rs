@@ -69,7 +69,7 @@ impl TapSum {
     }
 
     /// The native, differentiable result.
-    pub fn run_on(self, target: InstructionSet, finish: Finish) -> Tensor {
+    pub fn run_on(self, isa: InstructionSet, finish: Finish) -> Tensor {
         let sum = Self {
             terms: self.terms.into_iter().map(|term| Term { input: term.input.contiguous(), ..term }).collect(),
             addends: self.addends.iter().map(Tensor::contiguous).collect(),
@@ -79,7 +79,7 @@ impl TapSum {
         // A gate with no convolution is quick to run again, which in f32 is worth the memory.
         let is_gate = matches!(finish, Finish::Activate(activation) if activation.halves() == 2);
         let is_rerun = is_gate && sum.terms.is_empty() && sum.example().kind() == Kind::Float;
-        let run = move |forward: Forward| tch::no_grad(|| target.run(forward));
+        let run = move |forward: Forward| tch::no_grad(|| isa.run(forward));
         let (output, saved) = run(Forward { sum: &sum, finish: &finish, recording: recording && !is_rerun });
         if recording {
             let operands: Vec<Tensor> = sum.operands().into_iter().map(Tensor::shallow_clone).collect();
@@ -96,7 +96,7 @@ impl TapSum {
                 };
                 let saved = [kept.shallow_clone(), saved];
                 let grad_output = &grad_output.contiguous();
-                target.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, grad_output, wanted })
+                isa.run(Backward { sum: &sum, addends, finish: &finish, saved: &saved, grad_output, wanted })
             });
         }
         output

@@ -12,7 +12,7 @@ pub struct WeightGradient {
     reach: Reach,
     /// Whether some tap reads words that start on even rows, and on odd ones.
     parities: Vec<bool>,
-    /// The image inside its border, with one row of words from each of its rows on.
+    /// The image inside its padding, with one row of words from each of its rows on.
     words: Scratch,
     row_words: usize,
     /// For a full band of rows, and for the last one.
@@ -21,7 +21,7 @@ pub struct WeightGradient {
     pub sums: Scratch,
 }
 
-/// Rows of the image in one product: as many as keep a panel of the grad_output gradient in the first-level cache.
+/// Rows of the image in one product: as many as keep a panel of the output's gradient in the first-level cache.
 pub fn band_rows<M: SimdBackend>(width: usize) -> usize {
     (112 / width).max(1) * M::PER_WORD
 }
@@ -58,32 +58,32 @@ impl WeightGradient {
         }
     }
 
-    pub fn set_image<M: SimdBackend>(&mut self, machine: M, image: &[M::Element]) {
+    pub fn set_image<M: SimdBackend>(&mut self, simd: M, image: &[M::Element]) {
         let Shape { width, channels, .. } = self.shape;
         let reach = self.reach;
         let length = width * channels;
         let row = |y: usize| y.checked_sub(reach.top).and_then(|y| image.get(y * length..(y + 1) * length));
-        machine.vectorize(
+        simd.vectorize(
             #[inline(always)]
             || {
                 for (y, words) in self.words.chunks_exact_mut(self.row_words).enumerate() {
                     if self.parities[y % M::PER_WORD] {
                         let target = &mut words[reach.left * channels..][..width * channels];
-                        interleave(machine, row(y).unwrap_or(&[]), row(y + 1).unwrap_or(&[]), target);
+                        interleave(simd, row(y).unwrap_or(&[]), row(y + 1).unwrap_or(&[]), target);
                     }
                 }
             },
         );
     }
 
-    /// Adds the share of the band of `band_rows` rows that starts at row `top`, given its grad_output gradient.
-    pub fn add_band<M: SimdBackend>(&mut self, machine: M, top: usize, grad_output: &Panels, ahead: &[M::Element]) {
+    /// Adds the share of the band of `band_rows` rows that starts at row `top`, given the gradient of its output.
+    pub fn add_band<M: SimdBackend>(&mut self, simd: M, top: usize, grad_output: &Panels, ahead: &[M::Element]) {
         let Shape { height, width, .. } = self.shape;
         let is_short = top + band_rows::<M>(width).min(height) > height;
         let gather = &self.gathers[usize::from(is_short)];
         let rows = 0..self.sums.len() / grad_output.stride;
         let words = &self.words[top * self.row_words..];
         let sums = Sums::added_to(&mut self.sums, grad_output.stride).fetching(ahead);
-        multiply(machine, words, gather, rows, grad_output, sums);
+        multiply(simd, words, gather, rows, grad_output, sums);
     }
 }

@@ -1,14 +1,14 @@
-// The persistent sampler. A block draws one whole image by interpreting the plan, with no launch per pixel.
+// The persistent sampler. A block samples one whole image by interpreting the plan, with no launch per pixel.
 // mod.rs fills these structures and documents their fields. It needs no header, and runs with any block size up to
 // MOST_THREADS.
 
 constexpr int MOST_THREADS = 512;
 constexpr int ROWS = 8;     // sites in one product
-constexpr int SPAN = 256;   // features in one product
+constexpr int CHUNK = 256;  // features in one product
 constexpr int PARTS = 32;   // threads that share the levels of one site
 constexpr int SITES = 64;   // sites drawn at once
 constexpr int SHARED = ROWS * MOST_THREADS;
-static_assert(2 * SPAN <= MOST_THREADS && 2 * SITES * PARTS <= SHARED, "shared memory is too small");
+static_assert(2 * CHUNK <= MOST_THREADS && 2 * SITES * PARTS <= SHARED, "shared memory is too small");
 
 enum Activation { IDENTITY, RELU, GATE };
 
@@ -38,7 +38,7 @@ struct Job {
   int first_step, last_step, row_ops, passes, skew;
   int height, width, colours, levels, features, components;
   int bias_stride, state_size, scratch, top_k;
-  float sharpness, least_log_scale;
+  float inverse_temperature, least_log_scale;
 };
 
 // Pixels along a row or along a wavefront.
@@ -83,15 +83,15 @@ __device__ inline void run(const Job& job, const Op op, float* state, const Site
   const int halves = op.activation == GATE ? 2 : 1;
   const float* bias = job.biases + (long long)blockIdx.x * job.bias_stride + op.bias;
   for (int first = 0; first < sites.count; first += ROWS) {
-    for (int lowest = 0; lowest < width; lowest += SPAN) {
-      // `shared` is [slices, ROWS, halves, span].
+    for (int lowest = 0; lowest < width; lowest += CHUNK) {
+      // `shared` is [slices, ROWS, halves, chunk].
       const int rows = least(ROWS, sites.count - first);
-      const int span = least(SPAN, width - lowest);
-      const int across = halves * span;
+      const int chunk = least(CHUNK, width - lowest);
+      const int across = halves * chunk;
       const int slices = op.runs == 0 ? 0 : threads < across ? 1 : least(threads / across, 16);
       for (int item = thread; item < slices * across; item += threads) {
         const int slice = item / across, own = item % across;
-        const int column = own / span * width + lowest + own % span;
+        const int column = own / chunk * width + lowest + own % chunk;
         float* sums = shared + slice * ROWS * across + own;
         if (rows == 1) {
           multiply<1>(job, op, state, sites, first, rows, column, halves * width, slice, slices, sums, across);
@@ -100,14 +100,16 @@ __device__ inline void run(const Job& job, const Op op, float* state, const Site
         }
       }
       __syncthreads();
-      for (int item = thread; item < rows * span; item += threads) {
-        const int row = item / span, feature = lowest + item % span;
+      for (int item = thread; item < rows * chunk; item += threads) {
+        const int row = item / chunk, feature = lowest + item % chunk;
         const auto total = [&](int half) {
           float sum = bias[half * width + feature];
           for (int k = 0; k < op.addends; ++k) {
             sum += state[address(job.places[op.target + 1 + op.runs + k], sites, first + row) + half * width + feature];
           }
-          for (int slice = 0; slice < slices; ++slice) sum += shared[(slice * ROWS + row) * across + half * span + item % span];
+          for (int slice = 0; slice < slices; ++slice) {
+            sum += shared[(slice * ROWS + row) * across + half * chunk + item % chunk];
+          }
           return sum;
         };
         float value = total(0);
@@ -131,9 +133,9 @@ __device__ inline float log_mass(const Job& job, const float* outputs, int k, in
   for (int earlier = 0; earlier < colour; ++earlier) {
     mean += tanhf(row(1 + 2 * job.colours + colour * (colour - 1) / 2 + earlier)) * (values[earlier] * 2 * half_bin - 1.0f);
   }
-  const float sharpness = expf(-fmaxf(row(1 + job.colours + colour), job.least_log_scale));
-  const float middle = (level * 2 * half_bin - 1.0f - mean) * sharpness;
-  const float half = half_bin * sharpness;
+  const float inverse_scale = expf(-fmaxf(row(1 + job.colours + colour), job.least_log_scale));
+  const float middle = (level * 2 * half_bin - 1.0f - mean) * inverse_scale;
+  const float half = half_bin * inverse_scale;
   if (level == 0) return log_sigmoid(middle + half);
   if (level == job.levels - 1) return log_sigmoid(half - middle);
   return log_sigmoid(middle + half) + log_sigmoid(half - middle) + logf(fmaxf(-expm1f(-2.0f * half), 1e-30f));
@@ -200,7 +202,9 @@ __device__ inline void draw(const Job& job, float* state, const Sites& sites, in
     for (int level = first; level < least(first + each, levels); ++level) {
       int likelier = 0;
       for (int other = 0; job.top_k < levels && other < levels; ++other) likelier += own[other] > own[level];
-      sum += weights[site * levels + level] = likelier < job.top_k ? expf((own[level] - peak) * job.sharpness) : 0.0f;
+      const float weight = likelier < job.top_k ? expf((own[level] - peak) * job.inverse_temperature) : 0.0f;
+      weights[site * levels + level] = weight;
+      sum += weight;
     }
     sums[item] = sum;
   }
@@ -229,7 +233,7 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) entry(const Job job) 
     const Step step = job.steps[index];
     const Sites row = {step.y, 0, 0, 1, job.width};
     const Sites front = {step.y, step.x, 1, -job.skew, step.count};
-    // Row ops come first, so one loop runs both kinds.
+    // Row ops come first, so one loop runs them and the passes' ops.
     for (int pass = 0, op = step.starts_row ? 0 : job.row_ops; pass < job.passes; ++pass) {
       for (; op < job.pass_ends[pass]; ++op) run(job, job.ops[op], state, op < job.row_ops ? row : front, shared);
       for (int colour = pass * colours_a_pass; colour < (pass + 1) * colours_a_pass; ++colour) {

@@ -49,7 +49,7 @@ struct Job {
     state_size: i32,
     scratch: i32,
     top_k: i32,
-    sharpness: f32,
+    inverse_temperature: f32,
     least_log_scale: f32,
 }
 
@@ -125,7 +125,7 @@ impl Persistent {
         &self,
         plan: &Plan,
         batch: Batch,
-        drawing: SamplingOptions,
+        options: SamplingOptions,
         progress: Progress,
     ) -> Result<Tensor> {
         let device = plan.table.device();
@@ -163,8 +163,8 @@ impl Persistent {
             bias_stride: if rows > 1 { biases.size()[1] as i32 } else { 0 },
             state_size: self.state_size as i32,
             scratch: plan.state_size() as i32,
-            top_k: drawing.top_k.unwrap_or(i64::MAX).min(plan.levels as i64) as i32,
-            sharpness: drawing.sharpness as f32,
+            top_k: options.top_k.unwrap_or(i64::MAX).min(plan.levels as i64) as i32,
+            inverse_temperature: options.inverse_temperature as f32,
             least_log_scale: LEAST_LOG_SCALE as f32,
         };
         for steps in plan.stretches(WORK_BETWEEN_REPORTS) {

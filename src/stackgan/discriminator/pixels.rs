@@ -14,7 +14,7 @@ use crate::stackgan::generator::series;
 
 /// Features at 128, 64, 32, 16, 8 and 4 pixels.
 const WIDTHS: [i64; 6] = [16, 16, 32, 64, 96, 192];
-/// Under spectral norm alone, a score moves no faster than its image does, which is too weak to judge fine detail.
+/// Under spectral norm alone, a score moves no faster than its image does, which is too weak to catch fine detail.
 const GAIN: f64 = 4.0;
 /// Of the discriminator's contrastive loss.
 const MATCHING_WEIGHT: f64 = 0.2;

@@ -26,9 +26,10 @@ const LAYERS: [[(Shape, i64); 2]; 4] = [
 const MATCHING_WEIGHT: f64 = 0.5;
 /// Of the cosine distance in the matching loss. The contrastive term alone is content once the colour is right.
 const REGRESSION_WEIGHT: f64 = 2.0;
-/// Of the maximum mean discrepancy in the generator's loss, whose kernel is `exp(SHARPNESS * cosine) / SHARPNESS`.
+/// Of the maximum mean discrepancy in the generator's loss.
 const DISCREPANCY_WEIGHT: f64 = 3.0;
-const SHARPNESS: f64 = 3.0;
+/// The `b` of the discrepancy's kernel, `exp(b * cosine) / b`.
+const INVERSE_TEMPERATURE: f64 = 3.0;
 /// The hinge loss of a head below which the handicap grows. At chance that loss is 2, and on photographs about 1.
 const LEAST_HINGE: f64 = 0.5;
 /// The handicap moves this many times as fast as a weight.
@@ -83,7 +84,7 @@ pub struct Projected {
 }
 
 /// Each head's scores `[N, patches]`, and all their predicted embeddings `[heads, N, D]`, of length 1.
-struct Verdict {
+struct Predictions {
     scores: Vec<Tensor>,
     embeddings: Option<Tensor>,
 }
@@ -103,7 +104,7 @@ impl Projected {
         })
     }
 
-    fn forward(&self, features: &[Tensor], precision: Kind) -> Verdict {
+    fn forward(&self, features: &[Tensor], precision: Kind) -> Predictions {
         let mut scores = Vec::new();
         let mut pooled = Vec::new();
         for (head, features) in self.heads.iter().zip(features) {
@@ -113,7 +114,7 @@ impl Projected {
             pooled.push(patches.mean_dim(1, false, None));
         }
         let embeddings = self.embedding.as_ref().map(|weight| nn::unit(&Tensor::stack(&pooled, 0).bmm(weight)));
-        Verdict { scores, embeddings }
+        Predictions { scores, embeddings }
     }
 
     fn level(&self) -> Tensor {
@@ -128,7 +129,7 @@ impl Projected {
     }
 }
 
-impl Verdict {
+impl Predictions {
     /// Each head's scores, plus the cosine with the caption. Without that, the embedding would never be trained on a
     /// generated image, and the generator could satisfy it with the wrong picture.
     fn paired_scores(&self, captions: Option<&Tensor>) -> Vec<Tensor> {
@@ -152,7 +153,7 @@ fn cosines(predicted: &Tensor, captions: &Tensor) -> Tensor {
     (predicted * nn::unit(captions)).sum_dim_intlist(2, true, None)
 }
 
-/// The maximum mean discrepancy between two batches of whole feature maps, less its constant term. Heads that judge
+/// The maximum mean discrepancy between two batches of whole feature maps, less its constant term. Heads that score
 /// patches hardly notice when all images share one layout, and this pushes such images apart.
 fn discrepancy(real: &Tensor, fake: &Tensor) -> Tensor {
     let count = fake.size()[0];
@@ -160,7 +161,7 @@ fn discrepancy(real: &Tensor, fake: &Tensor) -> Tensor {
     let products = both.matmul(&both.tr());
     let inverse_lengths = (products.diagonal(0, 0, 1) + 1e-12).rsqrt();
     let cosines = (products * inverse_lengths.outer(&inverse_lengths)).narrow(0, 0, count);
-    let kernel = ((cosines * SHARPNESS).exp() / SHARPNESS).split(count, 1);
+    let kernel = ((cosines * INVERSE_TEMPERATURE).exp() / INVERSE_TEMPERATURE).split(count, 1);
     // An image is not compared with itself, nor with the real one that shares its caption.
     let others = 1f64 - Tensor::eye(count, (Kind::Float, fake.device()));
     ((&kernel[0] - &kernel[1] * 2f64) * others).sum(None) / (count * (count - 1)).max(1) as f64
@@ -178,29 +179,29 @@ impl Discriminator for Projected {
     fn own_loss(&self, real: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
         let count = real[0].size()[0];
         let both: Vec<Tensor> = real.iter().zip(fake).map(|(real, fake)| Tensor::cat(&[real, fake], 0)).collect();
-        let verdict = self.forward(&both, precision);
+        let predictions = self.forward(&both, precision);
         let captions = captions.map(|captions| captions.embeddings);
         let signs = nn::constant::indices(&[-1, 1], real[0].device()).view([2, 1, 1]);
         let hinge = |scores: &Tensor| (scores.view([2, count, -1]) * &signs + 1.0).relu().mean(None) * 2.0;
         let hinges: Tensor =
-            verdict.paired_scores(captions.map(|all| all.repeat([2, 1])).as_ref()).iter().map(hinge).sum();
+            predictions.paired_scores(captions.map(|all| all.repeat([2, 1])).as_ref()).iter().map(hinge).sum();
         let loss = &hinges + self.handicap_loss(&(&hinges / self.heads.len() as f64));
-        match verdict.matching_loss(captions) {
+        match predictions.matching_loss(captions) {
             Some(matching) => loss + matching * MATCHING_WEIGHT,
             None => loss,
         }
     }
 
     fn generator_loss(&self, real: &[Tensor], fake: &[Tensor], captions: Option<Captions>, precision: Kind) -> Tensor {
-        let verdict = self.forward(fake, precision);
+        let predictions = self.forward(fake, precision);
         let captions = captions.map(|captions| captions.embeddings);
-        let mut loss: Tensor = verdict.paired_scores(captions).iter().map(|scores| -scores.mean(None)).sum();
+        let mut loss: Tensor = predictions.paired_scores(captions).iter().map(|scores| -scores.mean(None)).sum();
         // The first depth is too fine to show a layout.
         for (real, fake) in real.iter().zip(fake).skip(1) {
             loss += discrepancy(real, fake) * DISCREPANCY_WEIGHT;
         }
         let weight = (self.level() * MATCHING_BOOST + 1.0) * self.matching_weight;
-        match verdict.matching_loss(captions) {
+        match predictions.matching_loss(captions) {
             Some(matching) => loss + matching * &weight,
             None => loss,
         }
