@@ -46,7 +46,7 @@ fn refine_on(isa: Option<InstructionSet>, coarse: &Tensor, detail: &Tensor) -> T
         let places = Tensor::arange(side, (Kind::Int64, coarse.device()));
         let [before, after] = [-1, 1].map(|step| coarse.index_select(axis, &(&places + step).clamp(0, side - 1)));
         let slope = (after - before) / 8.0;
-        fine = fine + Tensor::cat(&[slope.neg(), slope], axis + 1);
+        fine = &fine + Tensor::cat(&[slope.neg(), slope], axis + 1);
     }
     fine.reshape(detail.size())
 }
