@@ -16,11 +16,17 @@ pub struct Shape {
     pub channels: usize,
 }
 
+/// How each tap's block of the weight is read.
+enum Orientation {
+    AsStored,
+    Transposed,
+}
+
 /// Weights and addresses, shared by all threads.
 pub struct Convolution {
     shape: Shape,
     reach: Reach,
-    /// Words in a pixel of the bordered image.
+    /// Words in a pixel of the padded image.
     pixel_words: usize,
     gather: Gather,
     weights: Panels,
@@ -28,24 +34,27 @@ pub struct Convolution {
 
 impl Convolution {
     /// `weight` is `[taps, shape.channels, outputs]`.
-    pub fn new<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
-        Self::of_blocks(machine, shape, taps, weight.chunks(weight.len() / taps.len()).collect(), false)
+    pub fn new<M: SimdBackend>(simd: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
+        let blocks = weight.chunks(weight.len() / taps.len()).collect();
+        Self::of_blocks(simd, shape, taps, blocks, Orientation::AsStored)
     }
 
     /// Turns the gradient of a convolution's outputs, which have `shape`, into that of its inputs.
-    pub fn adjoint<M: SimdBackend>(machine: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
+    pub fn adjoint<M: SimdBackend>(simd: M, shape: Shape, taps: &[Tap], weight: &[M::Element]) -> Self {
         let mirrored: Vec<Tap> = taps.iter().rev().map(|tap| Tap { dy: -tap.dy, dx: -tap.dx }).collect();
-        Self::of_blocks(machine, shape, &mirrored, weight.rchunks(weight.len() / taps.len()).collect(), true)
+        let blocks = weight.rchunks(weight.len() / taps.len()).collect();
+        Self::of_blocks(simd, shape, &mirrored, blocks, Orientation::Transposed)
     }
 
     fn of_blocks<M: SimdBackend>(
-        machine: M,
+        simd: M,
         shape: Shape,
         taps: &[Tap],
         blocks: Vec<&[M::Element]>,
-        is_transposed: bool,
+        orientation: Orientation,
     ) -> Self {
-        let (reach, pixel_words) = (Reach::of(taps), shape.channels.div_ceil(M::PER_WORD));
+        let reach = Reach::of(taps);
+        let pixel_words = shape.channels.div_ceil(M::PER_WORD);
         let columns = reach.left + shape.width + reach.right;
         let mut gather = Gather::new(shape.height * shape.width, 1);
         for run in taps.chunk_by(|a, b| a.dy == b.dy && a.dx + 1 == b.dx) {
@@ -54,18 +63,19 @@ impl Convolution {
             gather.push(run.len() * pixel_words, (0..shape.height).flat_map(row));
         }
         let outputs = blocks[0].len() / shape.channels;
-        let weights = if is_transposed {
-            Panels::of_transposed::<M>(&blocks, outputs)
-        } else {
-            Panels::of(machine, blocks, outputs)
+        let weights = match orientation {
+            Orientation::AsStored => Panels::of(simd, blocks, outputs),
+            Orientation::Transposed => Panels::of_transposed::<M>(&blocks, outputs),
         };
         Self { shape, reach, pixel_words, gather, weights }
     }
 
-    /// `image` as words inside a border of zeros. `scratch` starts empty and serves this convolution alone.
-    pub fn bordered<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
-        let (Shape { height, width, channels }, reach) = (self.shape, self.reach);
-        let (pixel, columns) = (self.pixel_words * M::PER_WORD, reach.left + width + reach.right);
+    /// `image` as words with zero padding. `scratch` starts empty and serves this convolution alone.
+    pub fn padded<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
+        let Shape { height, width, channels } = self.shape;
+        let reach = self.reach;
+        let pixel = self.pixel_words * M::PER_WORD;
+        let columns = reach.left + width + reach.right;
         if let Ok(words) = bytemuck::try_cast_slice(image)
             && reach == Reach::default()
             && pixel == channels
@@ -81,7 +91,7 @@ impl Convolution {
     }
 
     /// The outputs at `pixels`.
-    pub fn multiply<M: SimdBackend>(&self, machine: M, bordered: &[f32], pixels: Range<usize>, sums: Sums) {
-        multiply(machine, bordered, &self.gather, pixels, &self.weights, sums);
+    pub fn multiply<M: SimdBackend>(&self, simd: M, padded: &[f32], pixels: Range<usize>, sums: Sums) {
+        multiply(simd, padded, &self.gather, pixels, &self.weights, sums);
     }
 }
