@@ -1,4 +1,4 @@
-"""Trains a plain PyTorch encoder jointly with a PixelCNN: its code is the condition, and `log_prob` is the only loss."""
+"""Trains a PyTorch encoder jointly with a PixelCNN: its code is the condition, and `log_prob` is the only loss."""
 
 import argparse
 import math
@@ -26,7 +26,7 @@ def main(argv: list[str] | None = None) -> None:
     encoder = nn.Sequential(
         nn.Flatten(), nn.Linear(values, 256), nn.ReLU(), nn.Linear(256, LATENT), nn.LayerNorm(LATENT)
     )
-    size = images.shape[1], images.shape[2]
+    size = (images.shape[1], images.shape[2])
     decoder = pixelrs.nn.PixelCNN(
         images.shape[3], condition_size=LATENT, spatial=True, size=size, channels=32, layers=4
     )

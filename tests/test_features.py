@@ -95,7 +95,7 @@ def test_another_kind_of_network_is_refused_before_training(name, tmp_path):
 
 def test_the_real_weights_teach_shape_and_colour():
     try:
-        features.open_features(_features.DEFAULT)
+        features.open_features(features.DEFAULT)
     except OSError as error:
         pytest.skip(str(error))
     model = pixelrs.train_stackgan(

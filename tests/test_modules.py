@@ -119,7 +119,7 @@ def test_what_would_give_a_wrong_gradient_is_an_error():
     with torch.no_grad():
         for weight in net.parameters():
             weight.mul_(2)
-    with pytest.raises(RuntimeError, match="in.?place"):
+    with pytest.raises(RuntimeError, match=r"in.?place"):
         loss.backward()
 
 

@@ -89,7 +89,7 @@ class PixelCNN(NativeModule):
         return any(name.startswith(("condition.map.", "condition.label_map.")) for name in self._tensors())
 
     def forward(self, images: Tensor, condition: object = None, *, log_prob: bool = False) -> Tensor:
-        """`[N,H,W,C,levels]` logits of each value, given the earlier ones; or with `log_prob`, what that method gives."""
+        """`[N,H,W,C,levels]` logits of each value, given the earlier ones; with `log_prob`, what that gives."""
         if not isinstance(images, Tensor) or images.is_floating_point() or images.is_complex():
             raise TypeError(f"images must be an integer tensor, not {getattr(images, 'dtype', type(images).__name__)}")
         if images.ndim != 4 or len(images) == 0:

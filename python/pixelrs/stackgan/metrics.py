@@ -145,7 +145,7 @@ def _coverage(real: Tensor, generated: Tensor) -> float:
     """The share of real images with a generated one among their nearest real neighbours (Naeem et al. 2020)."""
     neighbours = min(_NEIGHBOURS, len(real) - 1)
     covered = 0
-    for part in real.split(_PART):
+    for part in torch.split(real, _PART):
         radii = torch.cdist(part, real).kthvalue(neighbours + 1).values  # each image is its own nearest
         covered += int((torch.cdist(part, generated).min(1).values <= radii).sum())
     return covered / len(real)

@@ -62,12 +62,12 @@ def scores(real: Tensor, generated: Tensor, descriptions: Descriptions) -> dict[
     whole = torch.from_numpy(descriptions.whole).double()
     folds = torch.from_numpy(np.random.default_rng(0).permutation(len(real))) % _FOLDS
     beaten = torch.zeros(2, len(real), dtype=torch.float64)  # other captions, by generated and by real images
-    for fold in folds.unique():
+    for fold in range(min(_FOLDS, len(real))):
         fitted = folds != fold
         image_weights, text_weights = _canonical(real[fitted], whole[fitted])
         texts = nn.functional.normalize((captions - whole[fitted].mean(0)) @ text_weights)
         for side, features in enumerate((generated, real)):
-            for rows in torch.nonzero(~fitted).ravel().split(256):
+            for rows in torch.split(torch.nonzero(~fitted).ravel(), 256):
                 similarity = (features[rows] - real[fitted].mean(0)) @ image_weights @ texts.T
                 beaten[side, rows] = (similarity < similarity.gather(1, owners[rows, None])).sum(1).double()
     others = len(captions) - 1

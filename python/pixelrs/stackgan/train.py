@@ -110,7 +110,7 @@ def train_stackgan(
     )
     sets = [training, *([conditions.described(*held)] if held else [])]
     frozen = open_features(features) if is_fast else None
-    frozen_weights = frozen and native.Checkpoint("features", {}, frozen.weights)
+    frozen_weights = native.Checkpoint("features", {}, frozen.weights) if frozen else None
     if frozen_weights:
         native.StackGan.check_features(frozen_weights)
 
