@@ -92,12 +92,14 @@ pub struct Likelihood {
     model: Model<PixelCnn>,
     optimiser: Optimiser,
     dataset: ImageSet,
+    /// Of each image's loss, with a mean of one.
+    weights: Option<Examples>,
     plan: TrainingPlan,
     run: Run,
 }
 
 impl Likelihood {
-    /// The column "conditions" holds labels, vectors, maps or captions.
+    /// The column "conditions" holds labels, vectors, maps or captions, and "weights" a weight for each image's loss.
     pub fn new(options: Options, job: &Job) -> Result<Self> {
         let Job { run, data, start, encoder, .. } = job;
         let images = data.images()?;
@@ -139,8 +141,20 @@ impl Likelihood {
         let plan = recipe::plan(model.config.arch, count as usize, run);
         let trained = model.params.entries.iter().filter(|param| !param.name.starts_with("condition.text."));
         let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, &plan));
-        Ok(Self { model, optimiser, dataset, plan, run: *run })
+        let weights = data.tensor("weights").map(|weights| normalised(weights, count)).transpose()?;
+        let weights = weights.map(|weights| Examples::new(&weights, run.device));
+        Ok(Self { model, optimiser, dataset, weights, plan, run: *run })
     }
+}
+
+/// Scaled to a mean of one, so that their unit changes neither the gradient's size nor that of the logged loss.
+fn normalised(weights: &Tensor, count: i64) -> Result<Tensor> {
+    ensure!(weights.size() == [count], "weights must be one number for each of the {count} images");
+    let weights = weights.to_kind(Kind::Double);
+    let mean = weights.mean(None).double_value(&[]);
+    let least = weights.min().double_value(&[]);
+    ensure!(mean.is_finite() && mean > 0.0 && least >= 0.0, "weights must be finite, not negative, and not all zero");
+    Ok((weights / mean).to_kind(Kind::Float))
 }
 
 impl Objective for Likelihood {
@@ -154,7 +168,9 @@ impl Objective for Likelihood {
     }
 
     fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
-        self.dataset.random_inputs(batch, Some(&self.model.network), rng)
+        let mut inputs = self.dataset.random_inputs(batch, Some(&self.model.network), rng);
+        inputs.extend(self.weights.as_ref().map(|weights| ("weights", weights.pick(batch))));
+        inputs
     }
 
     fn step(&mut self, step: &mut Step) {
@@ -162,7 +178,13 @@ impl Objective for Likelihood {
         let (images, conditions) = self.dataset.take(step.inputs);
         let conditioning = network.conditioner.forward(conditions.as_ref(), step.precision);
         let nats = network.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout"));
-        let loss = nats.mean(None);
+        let loss = match &self.weights {
+            Some(weights) => {
+                let of_each_image = nats.reshape([images.size()[0], -1]).mean_dim(1, false, None);
+                (of_each_image * weights.rows(&step.inputs["weights"])).mean(None)
+            }
+            None => nats.mean(None),
+        };
         step.minimise(&mut self.optimiser, &loss);
         step.log("bits_per_dim", &(loss / LN_2));
     }

@@ -39,6 +39,10 @@ def _lines_or_array(text: str) -> Any:
     return path.read_text("utf-8-sig").strip().splitlines()
 
 
+def _numbers(text: str) -> Any:
+    return np.asarray(_lines_or_array(text), np.float64)
+
+
 def _condition(text: str) -> Any:
     return load(text) if is_model_path(text) else _lines_or_array(text)
 
@@ -60,6 +64,7 @@ _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
         "A text file with one caption for each image. By default, those that come with DATA. StackGAN also takes "
         'a .npy file of embeddings, or "none".',
     ),
+    "weights": (_numbers, "FILE", "A text or .npy file with one number for each image, which scales its loss."),
     "features": (
         lambda text: text != "none" and text,
         "NAME|FILE|none",

@@ -5,15 +5,17 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .. import _conditions, text
 from .._extension import native
 from .._model import Metrics
 from .._training import Phase, Run, RunFolder, RunOptions, Task, fit, hold_out, takes_run_options
-from ..data import Data, Source
+from ..data import Data, Source, read_data
 from ..data.record import Array
 from ..images import Images
 from ..text import TextEncoder
@@ -54,6 +56,7 @@ def train_pixelcnn(
     spatial: bool | None = None,
     dropout: float | None = None,
     flip: bool | None = None,
+    weights: ArrayLike | None = None,
     start: PixelCNN | str | os.PathLike[str] | None = None,
     **run_options: Unpack[RunOptions],
 ) -> PixelCNN:
@@ -80,6 +83,7 @@ def train_pixelcnn(
         spatial: Also turns the class, vector or caption into a learned map.
         dropout: The share of features that training drops; none by default.
         flip: Mirrors half of the images.
+        weights: One number for each image, which scales its share of the training loss. Only their ratios count.
         start: A model, or its path, to fine-tune. It keeps its own network.
     """
     run = Run.checked(run_options)
@@ -104,18 +108,27 @@ def train_pixelcnn(
     whole_set, read = read_to_train(data, start.config if start else None, levels, size, run.progress)
     kind, values = _condition_of(whole_set, condition, start)
     (training, values), held = hold_out((whole_set, values), run.validation, read)
+    loss_weights = None if weights is None else _weights_to_train(weights, whole_set, run.validation)
     encoder = condition if isinstance(condition, TextEncoder) else None
     if start and encoder and not _embeds_with(start, encoder):
         raise ValueError("start keeps its own text encoder, so it takes no other as its condition")
     # A new dropout counts as part of the model that is fine-tuned.
     identified_start = start._rebuilt(start.config | {"dropout": float(dropout)}) if start and dropout else start
-    inputs = {"data": training, "condition": encoder or values, "validation": held, "start": identified_start}
+    inputs = {
+        "data": training,
+        "condition": encoder or values,
+        "weights": loss_weights,
+        "validation": held,
+        "start": identified_start,
+    }
 
     def build(phase: Phase[PixelCNN], kind: dict[str, Any], values: object) -> native.Trainer:
         if kind["kind"] == "caption":
             columns = text.caption_columns(training)
         else:
             columns = {"conditions": _conditions.convert(values, kind, training.images.shape[1:3])}
+        if loss_weights is not None:
+            columns["weights"] = loss_weights
         return phase.trainer({"images": training.images, **columns}, encoder=encoder, condition=kind)
 
     def preview(model: PixelCNN) -> Images:
@@ -146,6 +159,17 @@ def train_pixelcnn(
         if held:
             _check_validation(PixelCNN(trainer.snapshot(), run.cuda), *held)
         return fit(Task(PixelCNN.KIND, trainer, PixelCNN, preview, validate if held else None, "bits_per_dim"), phase)
+
+
+def _weights_to_train(weights: ArrayLike, data: Data, validation: object) -> Array:
+    """Without those of the images that a share of `validation` holds out."""
+    values = np.asarray(weights, np.float64)
+    if values.shape != (len(data.images),):
+        raise ValueError(f"weights must be one number for each of the {len(data.images)} images, not {values.shape}")
+    if not isinstance(validation, Real):
+        return values
+    (training, _), _ = hold_out((Data(values), None), validation, read_data)
+    return training.images
 
 
 def _embeds_with(model: PixelCNN, encoder: TextEncoder) -> bool:
