@@ -67,6 +67,7 @@ def _models(tmp_path_factory):
 def test_every_option_has_help_and_the_default_of_the_function(kind):
     command = cli.train.commands[kind]
     defaults = {name: each.default for name, each in inspect.signature(TRAINERS[kind]).parameters.items()}
+    del defaults["callback"]
     assert command.make_context(kind, ["shapes"]).params == defaults | {"data": "shapes"}
     assert [option.name for option in command.params[1:] if not option.help] == []
     assert "--minutes FLOAT" in run(f"train {kind} --help")

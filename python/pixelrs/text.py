@@ -107,8 +107,8 @@ def train_first(
     share = _BUDGET_SHARE
     if arch == "bag-of-bigrams" and run.budget and "minutes" in run.budget:
         share = min(share, _MOST_BAG_MINUTES / run.budget["minutes"])
-    # The call's batch size and rate are for its own model.
-    own_run = dataclasses.replace(run.share(share), batch_size=None, lr=None)
+    # The call's batch size, rate and callback are for its own model.
+    own_run = dataclasses.replace(run.share(share), batch_size=None, lr=None, callback=None)
     phase = Phase(TextEncoder, folder, TextEncoder.KIND, own_run, {"arch": arch, "recipe": recipe}, start)
     return _fit(phase, small, None), run.share(1 - share)
 

@@ -146,6 +146,7 @@ class _Loop(Generic[M]):
                     model = self.snapshot()
                     if record.is_validation_due:
                         show(self.validate(model))
+                        self.call_back()
                     if self.spent() >= 1 or self.is_report_due():
                         self.report(model)
         self.finish()
@@ -189,8 +190,20 @@ class _Loop(Generic[M]):
             is_signalled = self.signals.is_pending or self.signals.is_pending_elsewhere
             is_save = record.is_validation_due or is_signalled or self.is_report_due()
             is_log = record.is_validation_due or _crosses(before, spent, _LOGS)
-            show(self.log() if is_log or (is_save and _crosses(record.logged_at, spent, _MOST_LOGS)) else None)
+            is_log |= is_save and _crosses(record.logged_at, spent, _MOST_LOGS)
+            show(self.log() if is_log else None)
+            if is_log and not record.is_validation_due:  # else the row is not complete yet
+                self.call_back()
         self.save()
+
+    def call_back(self) -> None:
+        if self.run.callback is None:
+            return
+        try:
+            self.run.callback(dict(self.record.history[-1]), self.snapshot())
+        except Exception:
+            self.save()
+            raise
 
     def step(self, spent: float) -> None:
         try:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, get_args, get
 
 from .._arguments import Device
 
+Callback = Callable[[dict[str, float], Any], object]
 Trainer = TypeVar("Trainer", bound=Callable[..., Any])
 
 
@@ -31,6 +32,10 @@ class RunOptions(TypedDict, total=False):
         str, Option('Of training: "fp32", "bf16", or "auto" for bf16 where the device has it.', "auto")
     ]
     progress: Annotated[bool, Option("Whether to show progress bars.", True)]
+    callback: Annotated[
+        Callback | None,
+        Option("Called with each row of the history and the model so far. If it raises, the run is saved first."),
+    ]
     out: Annotated[
         str | os.PathLike[str] | None,
         Option("The run folder; by default a new one under `runs/`. The same call on the same folder resumes."),

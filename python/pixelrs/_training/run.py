@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar, cast
 
 from .._arguments import cuda_index, number, precision_on, whole
 from . import process_group, rendezvous
-from .options import RunOptions, with_defaults
+from .options import Callback, RunOptions, with_defaults
 from .process_group import ProcessGroup
 
 T = TypeVar("T")
@@ -29,6 +29,7 @@ class Run:
     progress: bool
     asked_precision: str
     validation: object
+    callback: Callback | None
     out: str | os.PathLike[str] | None
     group: ProcessGroup | None  # None where this process trains alone
     call_share: float = 1.0  # of the whole call's budget, where this is one of its phases
@@ -47,6 +48,8 @@ class Run:
         }
         if len(budget) > 1:
             raise ValueError(f"give one budget, not {' and '.join(budget)}")
+        if options.callback is not None and not callable(options.callback):
+            raise TypeError(f"callback must be a function of a row and a model, not {options.callback!r:.80}")
         cuda = cuda_index(options.device)
         _, world_size = rendezvous.rank_and_world_size()  # processes that train alone also take a GPU each
         if world_size > 1 and cuda is not None and ":" not in str(options.device):
@@ -62,6 +65,7 @@ class Run:
             asked_precision=options.precision,
             progress=bool(options.progress) and (group is None or group.rank == 0),
             validation=options.validation,
+            callback=options.callback,
             out=options.out,
             group=group,
         )

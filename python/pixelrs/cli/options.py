@@ -94,6 +94,8 @@ def options_of(trainer: Callable[..., Any]) -> list[click.Option]:
     helps = _documented(train_pixelcnn) | _documented(trainer)
     options = []
     for name, parameter in list(inspect.signature(trainer).parameters.items())[1:]:
+        if name == "callback":  # a shell has no functions to pass
+            continue
         flag = name.replace("_", "-")
         default = parameter.default
         settings: dict[str, Any] = {"default": default, "show_default": True, "help": helps.get(name)}
