@@ -13,8 +13,7 @@ IMAGES = np.repeat([0, 3], 10).astype(np.uint8)[:, None, None] * np.ones((4, 4),
 def test_the_model_learns_the_weighted_distribution(tmp_path, share, validation):
     given = np.repeat([share, 1 - share], 10)
     model = train(tmp_path, IMAGES, weights=given, steps=150, batch_size=20, lr=0.02, validation=validation)
-    latest = type(model).load(tmp_path / "latest.safetensors")
-    assert np.exp(latest.log_prob(IMAGES[:1])[0]) == pytest.approx(share, abs=0.1)
+    assert np.exp(model.log_prob(IMAGES[:1])[0]) == pytest.approx(share, abs=0.1)
 
 
 def test_only_ratios_count(tmp_path):

@@ -53,7 +53,7 @@ def test_equal_channels_cost_a_third_of_independent_ones(arch, head):
 def test_flat_images_give_a_finite_loss_and_gradients(arch, head, value):
     model, images = random_pixelcnn(arch, head, levels=256), np.full((4, 5, 7, 3), value, np.uint8)
     trainer = trainer_from(model, images, None)
-    assert all(np.isfinite(gradient).all() for gradient in trainer.gradients()[0].values())
+    assert all(gradient.isfinite().all() for gradient in trainer.gradients()[0].values())
     assert 0 < trainer.take_metrics()["bits_per_dim"] < math.inf
 
 

@@ -148,10 +148,12 @@ pub struct Config {
 
 impl Config {
     pub fn check_size(&self) -> Result<()> {
+        // Stage-I trains alone at the sketch's size, which can be half of the most.
+        let least = if self.arch == Arch::V1 && self.modulated { SKETCH_SIDE / 2 } else { SKETCH_SIDE };
         self.size
             .sides()
             .into_iter()
-            .try_for_each(|side| ensure_within("each side of size", side, SKETCH_SIDE, MOST_SIDE))?;
+            .try_for_each(|side| ensure_within("each side of size", side, least, MOST_SIDE))?;
         ensure!(
             self.modulated || matches!(self.size, Size::Square(64 | 128 | 256)),
             "a generator of the published shape draws 64, 128 or 256 pixels, not {}",

@@ -108,7 +108,7 @@ def train_pixelcnn(
     whole_set, read = read_to_train(data, start.config if start else None, levels, size, run.progress)
     kind, values = _condition_of(whole_set, condition, start)
     (training, values), held = hold_out((whole_set, values), run.validation, read)
-    loss_weights = None if weights is None else _weights_to_train(weights, whole_set, run.validation)
+    loss_weights, held_weights = _split_weights(weights, whole_set, run.validation)
     encoder = condition if isinstance(condition, TextEncoder) else None
     if start and encoder and not _embeds_with(start, encoder):
         raise ValueError("start keeps its own text encoder, so it takes no other as its condition")
@@ -141,7 +141,10 @@ def train_pixelcnn(
         return Images(drawn, drawn.levels, len(classes) or None)
 
     def validate(model: PixelCNN) -> Metrics:
-        return {"bits_per_dim": model.bits_per_dim(*held, progress=False)} if held else {}
+        if held is None:
+            return {}
+        nats = -np.average(model.log_prob(*held, progress=False), weights=held_weights)
+        return {"bits_per_dim": float(nats) / math.prod(model.shape) / math.log(2)}
 
     settled = {"conditioned_on": kind["kind"]}
     with RunFolder(PixelCNN.KIND, run, network | {"flip": flip}, settled=settled, inputs=inputs) as folder:
@@ -161,15 +164,20 @@ def train_pixelcnn(
         return fit(Task(PixelCNN.KIND, trainer, PixelCNN, preview, validate if held else None, "bits_per_dim"), phase)
 
 
-def _weights_to_train(weights: ArrayLike, data: Data, validation: object) -> Array:
-    """Without those of the images that a share of `validation` holds out."""
+def _split_weights(weights: ArrayLike | None, data: Data, validation: object) -> tuple[Array | None, Array | None]:
+    """Those of the training images, and those of any images that `validation` holds out of them."""
+    if weights is None:
+        return None, None
     values = np.asarray(weights, np.float64)
     if values.shape != (len(data.images),):
         raise ValueError(f"weights must be one number for each of the {len(data.images)} images, not {values.shape}")
-    if not isinstance(validation, Real):
-        return values
-    (training, _), _ = hold_out((Data(values), None), validation, read_data)
-    return training.images
+    share = validation if isinstance(validation, Real) else None
+    (training, _), held = hold_out((Data(values), None), share, read_data)
+    if held is None:
+        return values, None
+    if not (held[0].images.min() >= 0 and 0 < held[0].images.sum() < math.inf):
+        raise ValueError("weights must be finite, not negative, and not all zero among the held-out images")
+    return training.images, held[0].images
 
 
 def _embeds_with(model: PixelCNN, encoder: TextEncoder) -> bool:

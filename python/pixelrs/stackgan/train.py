@@ -129,7 +129,7 @@ def train_stackgan(
         "validation": held,
         "start": start,
         "encoder": encoder,
-        "feature_weights": frozen and list(frozen.weights.values()),
+        "feature_weights": frozen and [frozen.weights[name] for name in sorted(frozen.weights)],
     }
     with RunFolder(StackGAN.KIND, run, given, settled=settled, inputs=inputs) as folder:
         if source and (learns_words or source in text.ARCHS):
