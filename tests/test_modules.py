@@ -223,3 +223,5 @@ def test_conditioning_augmentation_draws_from_its_normal_and_gives_the_divergenc
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(c.sum() + kl, layer.weight) for c, kl in (found, expected)))
     assert not torch.equal(layer(embeddings)[0], layer(embeddings)[0])
+    with pytest.raises(ValueError, match="noise must have the shape"):
+        layer(embeddings, noise[:, :1])

@@ -178,7 +178,7 @@ def _condition(classes: int | None, condition_size: int | None, map_channels: in
     if sum(each is not None for each in (classes, condition_size, map_channels)) > 1:
         raise ValueError("give one of classes, condition_size and map_channels")
     if classes is not None:
-        return {"kind": "classes", "labels": list(range(whole("classes", classes, 1, 2**20)))}
+        return {"kind": "classes", "labels": list(range(whole("classes", classes, 1, 2**16)))}
     if condition_size is not None:
         return {"kind": "vector", "size": whole("condition_size", condition_size)}
     return (

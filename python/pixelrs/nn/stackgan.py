@@ -54,10 +54,15 @@ class Generator(NativeModule):
     def _values(self, condition: Any) -> Tensor | None:
         if condition is None:
             return None
-        is_text = isinstance(condition, str) or (isinstance(condition, list | tuple) and isinstance(condition[0], str))
+        items = condition if isinstance(condition, list | tuple) else [condition]
+        is_text = any(isinstance(item, str) for item in items)
         if not is_text:
             values = torch.as_tensor(condition, device=self._example.device)
-            return torch.atleast_2d(values.float()) if values.is_floating_point() else torch.atleast_1d(values.long())
+            if values.numel() == 0:
+                raise ValueError("the condition is empty")
+            if values.is_floating_point():
+                return values[None].float() if values.ndim == 1 else values.float()
+            return values[None].long() if values.ndim == 0 else values.long()
         if self.config["text"]["kind"] != "encoder":
             raise ValueError("this generator holds no text encoder: pass embeddings or class indices, not text")
         with self._state(self.config["text"]["encoder"], prefix="text.") as state:
@@ -82,7 +87,10 @@ class ConditioningAugmentation(NativeModule):
 
     def forward(self, embeddings: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The condition `[N,outputs]`, and its KL divergence from the standard normal: a mean over all its values."""
+        shape = (len(embeddings), self.config["outputs"])
         if noise is None:
-            noise = torch.randn(len(embeddings), self.config["outputs"], device=embeddings.device)
+            noise = torch.randn(shape, device=embeddings.device)
+        if noise.shape != shape:
+            raise ValueError(f"noise must have the shape {shape}, not {tuple(noise.shape)}")
         with self._state() as state:
             return native.Functional.augmentation(state, embeddings.float(), noise.float())

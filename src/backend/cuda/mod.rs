@@ -12,20 +12,22 @@ use cudarc::driver::{CudaContext, CudaFunction, DriverError, result::launch_kern
 use cudarc::nvrtc::{Ptx, result, sys};
 
 use super::shim;
-use crate::error::{Error, Result, ensure, invalid};
+use crate::error::{Error, Result};
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        invalid!("the CUDA driver failed: {error:?}")
+        Error::Device(format!("the CUDA driver failed: {error:?}"))
     }
 }
 
 /// Machine code for a compute capability such as 90, and the compiler's report. This needs no GPU.
 pub fn compile(source: &str, capability: i32) -> Result<(Vec<u8>, String)> {
     // SAFETY: opens NVIDIA's own library.
-    ensure!(unsafe { sys::is_culib_present() }, "NVRTC is missing: install a CUDA build of torch");
+    if !unsafe { sys::is_culib_present() } {
+        return Err(Error::Device("NVRTC is missing: install a CUDA build of torch".into()));
+    }
     let source = CString::new(source).expect("source is text");
-    let failed = |error| invalid!("NVRTC failed: {error:?}");
+    let failed = |error| Error::Device(format!("NVRTC failed: {error:?}"));
     let program = result::create_program(&source, None).map_err(failed)?;
     let options = [format!("--gpu-architecture=sm_{capability}"), "--ptxas-options=-v".into()];
     // SAFETY: `program` lives until the last call, and `code` has the size that NVRTC asked for.
@@ -39,7 +41,7 @@ pub fn compile(source: &str, capability: i32) -> Result<(Vec<u8>, String)> {
         let log = result::get_program_log(program).map_err(failed)?;
         let log = CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned();
         result::destroy_program(program).map_err(failed)?;
-        Ok((code.map_err(|error| invalid!("NVRTC failed: {error:?}: {log}"))?, log))
+        Ok((code.map_err(|error| Error::Device(format!("NVRTC failed: {error:?}: {log}")))?, log))
     }
 }
 
