@@ -30,9 +30,8 @@ def main(argv: list[str] | None = None) -> None:
     decoder = pixelrs.nn.PixelCNN(
         images.shape[3], condition_size=LATENT, spatial=True, size=size, channels=32, layers=4
     )
-    optimiser = torch.optim.AdamW(
-        [{"params": encoder.parameters(), "lr": 5e-4}, {"params": decoder.parameters()}], 3e-3
-    )
+    optimiser = torch.optim.AdamW(decoder.parameters(), 3e-3)
+    optimiser.add_param_group({"params": encoder.parameters(), "lr": 5e-4})
 
     deadline = time.monotonic() + 60 * args.minutes
     while time.monotonic() < deadline:
