@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 import pixelrs
 from processes import exit_codes
@@ -225,3 +226,13 @@ def test_conditioning_augmentation_draws_from_its_normal_and_gives_the_divergenc
     assert not torch.equal(layer(embeddings)[0], layer(embeddings)[0])
     with pytest.raises(ValueError, match="noise must have the shape"):
         layer(embeddings, noise[:, :1])
+
+
+def test_a_module_steps_and_samples_under_a_dispatch_mode():
+    net = pixelrs.nn.PixelCNN(1, levels=4, size=4, channels=8, layers=2)
+    expected = net.sample(2, seed=0)
+    with FlopCounterMode(display=False):
+        found = net.sample(2, seed=0)
+        net.log_prob(found).sum().backward()
+    assert torch.equal(found, expected)
+    assert any(parameter.grad.any() for parameter in net.parameters())

@@ -5,6 +5,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/leaky_relu.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <cstdlib>
@@ -70,7 +71,11 @@ extern "C" {
 
 bool pixelrs_grad_enabled() { return at::GradMode::is_enabled(); }
 
-bool pixelrs_is_unshared(const at::Tensor* tensor) { return tensor->use_count() == 1 && tensor->storage().use_count() == 1; }
+bool pixelrs_is_unshared(const at::Tensor* tensor) {
+  // Under a Python dispatch mode, such as a FLOP counter, even a new tensor is also held by its Python wrapper.
+  const size_t handles = c10::impl::dispatch_mode_enabled() ? 2 : 1;
+  return tensor->use_count() <= handles && tensor->storage().use_count() == 1;
+}
 
 Isolation* pixelrs_isolate() { return new Isolation; }
 
