@@ -55,3 +55,9 @@ def test_it_is_small_and_loaded_once():
 def test_a_caption_about_something_else_says_what_it_was_trained_on():
     with pytest.raises(ValueError, match=r"knows no word.*flower"):
         pixelrs.sample_stackgan("locomotive")
+
+
+@pytest.mark.parametrize("caption", ["a dog", "xyzzy plugh the"])
+def test_function_words_do_not_make_a_caption_known(caption):
+    with pytest.raises(ValueError, match="knows no word"):
+        pixelrs.sample_stackgan(caption)

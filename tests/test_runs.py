@@ -259,3 +259,9 @@ def test_fine_tuning_applies_or_refuses_an_option_that_equals_the_default(tmp_pa
         train(tmp_path / "refused", steps=1, start=start, arch="gated")
     assert train(tmp_path / "kept", steps=1, start=start).config == start.config
     assert train(tmp_path / "changed", steps=1, start=start, dropout=0.0).config == start.config | {"dropout": 0.0}
+
+
+def test_a_model_of_one_class_scores_pictures_of_any_label(tmp_path):
+    model = train(tmp_path, condition=["good"] * 20, steps=2)
+    damaged = pixelrs.Data(IMAGES[:2], np.array(["good", "crack"]))
+    assert np.array_equal(model.log_prob(damaged), model.log_prob(IMAGES[:2], "good"))

@@ -71,7 +71,10 @@ def that_came_with(data: Data, kind: dict[str, Any]) -> object:
     """The data's own labels or first captions, if the model is conditioned on those."""
     if kind["kind"] == "caption" and data.captions:
         return [texts[0] for texts in data.captions]
-    return data.labels if kind["kind"] == "classes" else None
+    if kind["kind"] != "classes":
+        return None
+    # A lone class tells the model nothing, so it scores pictures of any label, such as damaged ones.
+    return kind["labels"] if len(kind["labels"]) == 1 else data.labels
 
 
 def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> Given:

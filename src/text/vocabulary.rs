@@ -15,6 +15,9 @@ const MOST_WORDS: usize = 50_000;
 
 /// Token 0 is padding, and token 1 is anything unknown.
 pub const SPECIAL_TOKENS: i64 = 2;
+/// English words that describe nothing on their own.
+const FUNCTION_WORDS: &[&str] =
+    &["a", "an", "and", "are", "has", "have", "in", "is", "it", "its", "of", "on", "that", "the", "this", "with"];
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(from = "Lists", into = "Lists")]
@@ -117,11 +120,15 @@ impl Vocabulary {
         Ok(if tokens.is_empty() { vec![1] } else { tokens })
     }
 
-    /// Refuses a caption of which no word is known: the image would have nothing to do with it.
+    /// Refuses a caption of which no word is known, function words aside: the image would have nothing to do with it.
     pub fn check(&self, caption: &str) -> Result<()> {
         check_length(caption)?;
+        let text = normalised(caption);
+        let (known, unknown): (Vec<&str>, Vec<&str>) =
+            text.split_whitespace().partition(|&word| self.words().contains_key(word));
+        let is_all_known = !known.is_empty() && unknown.is_empty();
         ensure!(
-            normalised(caption).split_whitespace().any(|word| self.words().contains_key(word)),
+            is_all_known || known.iter().any(|word| !FUNCTION_WORDS.contains(word)),
             "the model knows no word of the caption {caption:?}. It was trained on captions with words such as: {}",
             self.0.lists.words[..self.0.lists.words.len().min(24)].join(", ")
         );
