@@ -10,7 +10,7 @@ import pixelrs
 
 from ..baselines.pixelcnn import LEVELS, SIDE, PixelCnn, nats_of, random_batch
 from ..baselines.step import autocast
-from ..harness.contestants import BATCHES, GATED
+from ..harness.contestants import BATCHES
 from ..harness.inputs import labels_for
 from ..harness.tables import Table, comparison
 from ..harness.timing import PRECISIONS, Settings, Work
@@ -86,12 +86,11 @@ def cached_loop(baseline: PixelCnn, labels: Tensor, precision: str) -> Work:
 
 def loop(settings: Settings) -> Table:
     labels = torch.from_numpy(labels_for(settings.scaled(_GRIDS)))
-    contestants = {
-        "pixelrs": [module_loop(GATED.module(_GRID_SIDE), labels)],
-        "Tuned (cached)": [
-            cached_loop(GATED.baseline(tuned=True, side=_GRID_SIDE), labels, precision) for precision in PRECISIONS
-        ],
-    }
-    work = f"{GATED}, {len(labels)} grids of {_GRID_SIDE}x{_GRID_SIDE}"
+    rows = []
+    for network in BATCHES:
+        rivals = [cached_loop(network.baseline(tuned=True, side=_GRID_SIDE), labels, each) for each in PRECISIONS]
+        contestants = {"pixelrs": [module_loop(network.module(_GRID_SIDE), labels)], "Tuned (cached)": rivals}
+        work = f"{network}, {len(labels)} grids of {_GRID_SIDE}x{_GRID_SIDE}"
+        rows.append(comparison(work, settings.race_variants(contestants, rounds=3)))
     method = f"Sampling in fp32 from the current weights, then `log_prob` of the samples and a step. {_METHOD}"
-    return Table("Sampling inside a loop", method, [comparison(work, settings.race_variants(contestants, rounds=3))])
+    return Table("Sampling inside a loop", method, rows)
