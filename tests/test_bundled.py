@@ -57,7 +57,7 @@ def test_a_caption_about_something_else_says_what_it_was_trained_on():
         pixelrs.sample_stackgan("locomotive")
 
 
-@pytest.mark.parametrize("caption", ["a dog", "xyzzy plugh the"])
+@pytest.mark.parametrize("caption", ["a cat", "xyzzy plugh the"])
 def test_function_words_do_not_make_a_caption_known(caption):
     with pytest.raises(ValueError, match="knows no word"):
         pixelrs.sample_stackgan(caption)

@@ -15,7 +15,9 @@ from reference import text as reference
 WORDS = ["a", "red", "blue", "bird", "with", "wings", "빨간", "새"]
 SENTENCE = "a red bird with blue wings"
 # Lengths on each side of every pooling boundary, and unknown words and characters.
-CAPTIONS = [SENTENCE[:end].strip() for end in range(1, 21)] + ["빨간 새", "a fuzzy bird", " ".join([SENTENCE] * 4)]
+# Of every length, and each with a known word.
+CAPTIONS = [f"새{SENTENCE[1:end]}".strip() for end in range(1, 21)]
+CAPTIONS += ["빨간 새", "a fuzzy bird", " ".join([SENTENCE] * 4)]
 QUIET = {"device": "cpu", "progress": False}
 
 
