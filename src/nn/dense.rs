@@ -37,6 +37,13 @@ pub struct Standardiser {
     spread: Tensor,
 }
 
+#[derive(Clone, Copy)]
+pub enum Scaling {
+    /// One scale for all features, which keeps the angles between embeddings.
+    Shared,
+    PerFeature,
+}
+
 impl Standardiser {
     pub fn new(scope: &Scope, width: i64) -> Result<Self> {
         Ok(Self {
@@ -45,24 +52,22 @@ impl Standardiser {
         })
     }
 
-    /// With `keep_angles`, all features share one scale, as those of an embedding should.
-    pub fn fit(&self, examples: &Tensor, keep_angles: bool) {
+    pub fn fit(&self, examples: &Tensor, scaling: Scaling) {
         const MOST_VALUES: usize = 1 << 24;
         let step = examples.numel().div_ceil(MOST_VALUES) as i64;
         let rows = examples.slice(0, 0, None, step).flatten(0, -2).to_kind(Kind::Double);
         let centre = rows.mean_dim(0, false, None);
         let squares = (rows - &centre).square();
         // A feature that is rarely set is scaled by its extreme, or it would dwarf the rest.
-        let variance = if keep_angles {
-            squares.mean(None)
-        } else {
-            squares.mean_dim(0, false, None).maximum(&(squares.amax(0, false) / 25.0))
+        let variance = match scaling {
+            Scaling::Shared => squares.mean(None),
+            Scaling::PerFeature => squares.mean_dim(0, false, None).maximum(&(squares.amax(0, false) / 25.0)),
         };
         self.centre.shallow_clone().copy_(&centre);
         self.spread.shallow_clone().copy_(&variance.sqrt().masked_fill(&variance.lt(1e-24), 1.0));
     }
 
-    /// As `fit` would with `keep_angles`, on the one-hot vectors of equally common classes.
+    /// As `fit` would with a shared scale, on the one-hot vectors of equally common classes.
     pub fn fit_one_hot(&self, classes: usize) {
         let share = 1.0 / classes as f64;
         let _ = self.centre.shallow_clone().fill_(share);

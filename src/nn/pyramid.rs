@@ -25,12 +25,19 @@ fn rectified(shape: Shape, inputs: i64, outputs: i64) -> Spec {
 pub struct Downsampler {
     convs: Vec<Conv>,
     linear: Linear,
-    is_pooled: bool,
+    readout: Readout,
+}
+
+/// How the last feature map becomes a vector.
+#[derive(Clone, Copy)]
+pub enum Readout {
+    /// Averaged over the image, so the vector says what is there and not where.
+    Pooled,
+    Flattened,
 }
 
 impl Downsampler {
-    /// With `is_pooled`, features are averaged over the image, so the vector says what is there and not where.
-    pub fn new(scope: &Scope, size: [i64; 2], colours: i64, outputs: i64, is_pooled: bool) -> Result<Self> {
+    pub fn new(scope: &Scope, size: [i64; 2], colours: i64, outputs: i64, readout: Readout) -> Result<Self> {
         let mut convs = Vec::new();
         let mut width = colours;
         while convs.is_empty() || halved(size, convs.len()).iter().any(|&side| side > 4) {
@@ -38,8 +45,11 @@ impl Downsampler {
             convs.push(Conv::new(&scope.at("convs").at(convs.len()), rectified(Shape::Down, width, wider))?);
             width = wider;
         }
-        let places = if is_pooled { 1 } else { halved(size, convs.len()).iter().product() };
-        Ok(Self { convs, linear: Linear::new(&scope.at("linear"), places * width, outputs)?, is_pooled })
+        let places = match readout {
+            Readout::Pooled => 1,
+            Readout::Flattened => halved(size, convs.len()).iter().product(),
+        };
+        Ok(Self { convs, linear: Linear::new(&scope.at("linear"), places * width, outputs)?, readout })
     }
 
     pub fn forward(&self, images: &Tensor) -> Tensor {
@@ -48,8 +58,10 @@ impl Downsampler {
             let even = if bottom + right > 0 { x.constant_pad_nd([0, 0, 0, right, 0, bottom]) } else { x };
             conv.forward(&even, Mode::evaluation(images.kind()))
         });
-        let vectors =
-            if self.is_pooled { features.mean_dim(&[1, 2][..], false, None) } else { features.flatten(1, -1) };
+        let vectors = match self.readout {
+            Readout::Pooled => features.mean_dim(&[1, 2][..], false, None),
+            Readout::Flattened => features.flatten(1, -1),
+        };
         // As a 1x1 convolution, whose native result does not depend on the batch.
         let Linear { weight, bias } = &self.linear;
         let [x, weight, bias] =

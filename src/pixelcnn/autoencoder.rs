@@ -16,7 +16,7 @@ use crate::error::{Result, ensure, ensure_within, invalid};
 use crate::model::{Model, Network};
 use crate::nn::Mode;
 use crate::nn::params::{Params, Scope, Source};
-use crate::nn::pyramid::{Downsampler, Upsampler};
+use crate::nn::pyramid::{Downsampler, Readout, Upsampler};
 use crate::optim::Optimiser;
 use crate::random::Stream;
 use crate::train::images::{quantised, scaled};
@@ -64,7 +64,7 @@ impl Network for Autoencoder {
             "an auto-encoder takes pixel values, not tokens: use at most 256 levels"
         );
         let size = [image.height, image.width];
-        let encoder = Downsampler::new(&scope.at("encoder"), size, image.colours, latent, false)?;
+        let encoder = Downsampler::new(&scope.at("encoder"), size, image.colours, latent, Readout::Flattened)?;
         let decoder = match config.decoder {
             DecoderKind::Pixelcnn => Decoder::PixelCnn(Box::new(PixelCnn::new(&image, &scope.at("decoder"))?)),
             DecoderKind::Mse => Decoder::Mse(Upsampler::new(&scope.at("decoder"), latent, size, 64, image.colours)?),

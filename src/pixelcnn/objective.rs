@@ -15,6 +15,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::nn::Mode;
+use crate::nn::dense::Scaling;
 use crate::nn::params::{Params, Source};
 use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
@@ -134,7 +135,8 @@ impl Likelihood {
         if start.is_none() {
             recipe::initialise(network, images);
             if let Some((standardiser, values)) = network.conditioner.standardiser.as_ref().zip(conditions.as_ref()) {
-                standardiser.fit(values, encoder.is_some());
+                let scaling = if encoder.is_some() { Scaling::Shared } else { Scaling::PerFeature };
+                standardiser.fit(values, scaling);
             }
         }
         dataset.conditions = conditions.map(|values| Examples::new(&values, run.device));

@@ -16,6 +16,7 @@ use crate::error::{Result, ensure};
 use crate::features::FeatureNetwork;
 use crate::model::Model;
 use crate::nn::Mode;
+use crate::nn::dense::Scaling;
 use crate::nn::params::{Params, Scope, Source};
 use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
@@ -61,7 +62,7 @@ impl Adversarial {
         if let Some((standardiser, values)) = model.network.standardiser.as_ref().zip(data.tensor("conditions")) {
             match &options.text {
                 Some(Text::Classes { labels }) => standardiser.fit_one_hot(labels.len()),
-                Some(_) => standardiser.fit(values, true),
+                Some(_) => standardiser.fit(values, Scaling::Shared),
                 None => {}
             }
             let ownership = Ownership::new(&data.counts()?, count, values.size()[0] as usize)?;

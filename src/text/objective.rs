@@ -16,6 +16,7 @@ use crate::checkpoint::Checkpoint;
 use crate::error::Result;
 use crate::model::Model;
 use crate::nn::params::{Params, Scope, Source};
+use crate::nn::pyramid::Readout;
 use crate::nn::{self, pyramid::Downsampler};
 use crate::optim::{Optimiser, Schedule, Settings};
 use crate::random::Stream;
@@ -46,7 +47,7 @@ impl ImageEncoder {
     fn new(images: &Tensor, size: i64, run: &Run) -> Result<Self> {
         let (_, height, width, colours) = images.size4().expect("a batch of images");
         let crop = [height, width].map(|side| (side * 16 + 18) / 19);
-        let build = |scope: &Scope| Downsampler::new(&scope.at("image"), crop, colours, size, true);
+        let build = |scope: &Scope| Downsampler::new(&scope.at("image"), crop, colours, size, Readout::Pooled);
         let (network, params) = Params::build(Source::Seed(!run.seed), run.device, build)?;
         Ok(Self { network, params, images: Examples::new(images, run.device), crop })
     }
