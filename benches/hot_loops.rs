@@ -42,11 +42,13 @@ fn trainer(options: &Options, batch: i64, precision: Kind) -> Trainer {
         lr: None,
         budget: None,
         shard: Shard::default(),
+        may_stop_early: false,
+        rereads: false,
     };
     let condition = Condition::Classes { labels: (0..10).map(Into::into).collect() };
     let columns = [("images", images), ("conditions", labels(batch))];
     let data = Dataset(columns.map(|(name, tensor)| (name.into(), Column::Tensor(tensor))).into());
-    let options = objective::Options { network: options.clone(), flip: None, condition: Some(condition) };
+    let options = objective::Options { network: options.clone(), condition: Some(condition), ..Default::default() };
     let job = Job { run, data, start: None, encoder: None, features: None };
     Trainer::new(Likelihood::new(options, &job).unwrap(), run)
 }

@@ -18,6 +18,8 @@ pub enum Purpose {
     /// Indexed by image.
     Image = 3,
     Calibration = 4,
+    /// Indexed by training step.
+    Rereading = 5,
 }
 
 pub fn stream(seed: u64, purpose: Purpose, index: u64) -> Stream {

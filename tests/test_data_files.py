@@ -313,7 +313,7 @@ def test_the_cache_decodes_once_and_notices_changes(tmp_path, cache, monkeypatch
             read_data(tmp_path)
     assert values(read_data(write(tmp_path, {"train/b.png": 9}))) == [1, 9]
     assert values(first) == [1, 2]
-    assert sorted(path.suffix for path in cache.rglob("*.*") if path.suffix != ".lock") == [".npy", ".npy"]
+    assert sorted(path.suffix for path in cache.rglob("*.*") if path.suffix != ".lock") == [".pixels"] * 2
 
 
 def test_a_split_column_keeps_test_images_out_of_training(tmp_path):

@@ -11,7 +11,9 @@ import pytest
 from PIL import Image
 
 from picture_sets import as_bytes, encoded, tar_of, values, write
-from pixelrs.data import array_files, decode, read_data, read_with_depth
+from pixelrs.data import array_files, decode, read_data
+from pixelrs.data.form import Form
+from pixelrs.data.read import read_source
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 8, 3), dtype=np.uint8)
@@ -189,14 +191,14 @@ def test_all_splits_share_the_depth_that_the_set_uses(tmp_path, monkeypatch, kin
     monkeypatch.setattr(decode, "_CACHED_FROM_FILES", cached_from)
     write(tmp_path, {f"train/a.{kind}": picture(TWELVE_BIT), f"test/b.{kind}": picture(TWELVE_BIT // 16)})
     for _ in range(2):
-        data, depth = read_with_depth(tmp_path, split="test")
+        data, depth, *_ = read_source(tmp_path, Form(), "test")
         assert (data.images.ravel().tolist(), depth) == ([0, 0, 8, 15], 12)
     assert read_data(tmp_path).images.ravel().tolist() == [0, 6, 128, 255]
-    kept = read_with_depth(tmp_path, keep_16_bit=True).data.images
+    kept = read_source(tmp_path, Form(keeps_16_bit=True)).data.images
     assert kept.dtype == np.int32 and kept.ravel().tolist() == [0, 100, 2050, 4095]
-    assert read_with_depth(tmp_path / "test", depth=10).data.images.ravel().tolist() == [0, 1, 32, 63]
+    assert read_source(tmp_path / "test", Form(depth=10)).data.images.ravel().tolist() == [0, 1, 32, 63]
     with pytest.raises(ValueError, match=r"up to 4095.*10 bits"):
-        read_with_depth(tmp_path, depth=10)
+        read_source(tmp_path, Form(depth=10))
     write(tmp_path, {f"train/a.{kind}": picture(TWELVE_BIT // 16)})
     assert read_data(tmp_path, split="test").images.ravel().tolist() == [0, 6, 128, 255]
 
@@ -211,7 +213,7 @@ def test_twelve_bits_in_a_colour_png(tmp_path):
     body = (len(data).to_bytes(4) + kind + data + zlib.crc32(kind + data).to_bytes(4) for kind, data in chunks.items())
     write(tmp_path, {"a.png": b"\x89PNG\r\n\x1a\n" + b"".join(body)})
     assert read_data(tmp_path).images.ravel().tolist() == [1, 128, 255]
-    assert read_with_depth(tmp_path, size=2, keep_16_bit=True).data.images.tolist() == [[[samples.tolist()] * 2] * 2]
+    assert read_source(tmp_path, Form((2, 2), keeps_16_bit=True)).data.images.tolist() == [[[samples.tolist()] * 2] * 2]
 
 
 def test_16_bit_pictures_in_memory_share_a_depth():

@@ -8,7 +8,7 @@ import pytest
 
 from picture_sets import tar_of, values, write
 from pixelrs._training.folder import fingerprint
-from pixelrs._training.validation import hold_out
+from pixelrs._training.validation import Sets
 from pixelrs.data import Data, read_data
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -286,7 +286,8 @@ def test_a_list_of_pictures_keeps_its_order(tmp_path):
 def test_names_follow_their_images_and_leave_fingerprints_alone(tmp_path):
     data = read_data(write(tmp_path, {f"{n % 2}/{n}.png": n for n in range(4)}))
     assert read_data(data, size=2).names == data.names and read_data(data.images).names is None
-    for part, _ in hold_out((data, None), 0.5, None):
+    sets = Sets.named_by(0.5, data, None)
+    for part in (sets.training, sets.held):
         assert part.names == [str(tmp_path / f"{n % 2}/{n}.png") for n in values(part)]
     assert fingerprint(data) == fingerprint(Data(data.images, data.labels)) == "1ff94a47274a03d0"
 

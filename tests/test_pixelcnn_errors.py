@@ -47,7 +47,7 @@ model_with = functools.cache(lambda condition: random_pixelcnn(condition=conditi
         ({"spatial": True}, ValueError, "spatial"),
         ({"minutes": 1}, ValueError, "one budget"),
         ({"start": 3}, TypeError, "start"),
-        ({"validation": IMAGES[:, :4]}, ValueError, "validation.*shape"),
+        ({"validation": IMAGES[..., :2]}, ValueError, "validation.*shape"),
         ({"condition": [0, 1, 0, 1], "validation": IMAGES}, ValueError, r"validation=\(images, condition\)"),
     ],
 )
@@ -118,8 +118,8 @@ def test_bad_conditions(kind, condition, error, message, use):
 @pytest.mark.parametrize(
     ("images", "error", "message"),
     [
-        (IMAGES[:, :4], ValueError, r"\[4, 4, 7, 3\].*\[N, 5, 7, 3\]"),
-        (IMAGES[..., 0], ValueError, r"\[N, 5, 7, 3\]"),
+        (IMAGES[..., :2], ValueError, r"\[4, 5, 7, 2\].*\[N, \w, \w, 3\]"),
+        (IMAGES[..., 0], ValueError, r"\[N, \w, \w, 3\]"),
         (IMAGES + 4, ValueError, "levels=4"),
         (IMAGES + 0.5, (TypeError, ValueError), "float"),
         (IMAGES[:0], ValueError, "no images|empty"),

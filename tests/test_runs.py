@@ -39,7 +39,7 @@ def clock(monkeypatch):
     [({"steps": 7}, 7), ({"epochs": 1.1}, 11), ({"epochs": 0.25}, 3), ({"epochs": 1e-9}, 1), ({"minutes": 0.5}, 30)],
 )
 def test_a_budget_is_spent_exactly(tmp_path, clock, budget, steps):
-    last = train(tmp_path, **budget).history[-1]
+    last = train(tmp_path, validation=False, **budget).history[-1]
     assert clock.steps == pytest.approx(np.arange(steps) / steps)
     assert (last["step"], last["epoch"]) == (steps, pytest.approx(steps / 10))
 
@@ -156,7 +156,7 @@ def test_a_collapse_is_reported_and_the_model_kept_does_not_depend_on_the_clock(
     kept = []
     for clock.per_step in (0, 20):
         with pytest.warns(RuntimeWarning, match="it collapsed; the last good model is kept"):
-            train(tmp_path / str(clock.per_step), steps=100)
+            train(tmp_path / str(clock.per_step), steps=100, validation=False)
         kept.append(pixelrs.load(tmp_path / str(clock.per_step), device="cpu"))
     assert [model.history[-1]["step"] for model in kept] == [70, 70]
     assert weights(kept[0]) == weights(kept[1])
@@ -207,7 +207,8 @@ def test_training_works_outside_the_main_thread(tmp_path, clock):
 def test_a_share_of_a_large_set_stays_on_disk(tmp_path, clock, monkeypatch):
     expected = train(tmp_path / "memory", steps=2, validation=0.25)
     monkeypatch.setattr(spool, "MOST_IN_MEMORY", 0)
-    (training, _), (held, _) = validation.hold_out((pixelrs.read_data(IMAGES), None), 0.25, None)
+    sets = validation.Sets.named_by(0.25, pixelrs.read_data(IMAGES), None)
+    training, held = sets.training, sets.held
     assert isinstance(training.images, np.memmap)
     assert (len(training.images), len(held.images)) == (15, 5)
     assert {image.tobytes() for image in [*training.images, *held.images]} == {image.tobytes() for image in IMAGES}

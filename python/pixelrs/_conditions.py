@@ -1,6 +1,7 @@
 """A PixelCNN's conditions, from what users pass to what Rust takes."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,21 @@ from .data.record import Array
 
 Given = Array | list[str] | None
 _NAMES = {"classes": "a class label", "vector": "a vector", "map": "a map", "caption": "a caption"}
+_MOST_CATEGORIES = 2**16
+_EXACT_IN_FLOAT32 = 2**24
 
 
 class MissingConditionError(ValueError):
     """A conditional model was given none."""
 
 
-def as_floats(values: object, what: str) -> Array:
-    """Bytes and booleans stay as they are, since maps can be large."""
+def as_numbers(values: object, what: str) -> Array:
     array = _as_array(values)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{what} must hold numbers, not values of type {array.dtype}")
     if array.size == 0:
         raise ValueError(f"{what} is empty")
-    return np.ascontiguousarray(array, None if array.dtype in (np.uint8, np.bool_) else np.float32)
+    return array
 
 
 def as_texts(captions: object) -> list[str]:
@@ -40,6 +42,11 @@ def as_texts(captions: object) -> list[str]:
 
 def describe(condition: object, count: int) -> tuple[dict[str, Any], object]:
     """The kind of a training condition for `count` images, as a configuration stores it, and its values."""
+    if pair := _map_and_class(condition):
+        (kind, maps), (classes, labels) = (describe(part, count) for part in pair)
+        if kind["kind"] != "map":
+            raise ValueError("only a map can come with a class: append a one-hot class to a vector yourself")
+        return kind | {"labels": classes["labels"]}, (maps, labels)
     array = _as_array(condition)
     if array.ndim < 2 or (array.shape[1:] == (1,) and array.dtype.kind != "f"):
         if array.dtype.kind == "f":
@@ -61,10 +68,40 @@ def describe(condition: object, count: int) -> tuple[dict[str, Any], object]:
             f"a condition for {count} images must be labels [{count}], vectors [{count},D] or maps [{count},H,W,K], "
             f"not of shape {array.shape}"
         )
+    array = as_numbers(array, "the condition")
     if array.ndim == 2:
-        return {"kind": "vector", "size": array.shape[1]}, array
+        return {"kind": "vector", "size": array.shape[1]} | _units(array), array
     array = array if array.ndim == 4 else array[..., None]
-    return {"kind": "map", "channels": array.shape[3]}, array
+    return {"kind": "map", "channels": array.shape[3]} | (_categories(array) or _units(array)), array
+
+
+def _map_and_class(condition: object) -> tuple[object, object] | None:
+    """The two may come in either order."""
+    if not isinstance(condition, tuple) or len(condition) != 2:
+        return None
+    labels, maps = sorted(condition, key=lambda part: _as_array(part).ndim)
+    return (maps, labels) if _as_array(labels).ndim <= 1 < _as_array(maps).ndim else None
+
+
+def _categories(maps: Array) -> dict[str, Any]:
+    """A grid of integers may hold categories or amounts, so each is embedded, and also counts as a number."""
+    if maps.dtype.kind not in "iu" or maps.shape[3] != 1:
+        return {}
+    lowest, highest = int(maps.min()), int(maps.max())
+    fits = 1 < highest - lowest < _MOST_CATEGORIES and max(-lowest, highest) < _EXACT_IN_FLOAT32
+    return {"categories": [lowest, highest]} if fits else {}
+
+
+def _units(values: Array) -> dict[str, Any]:
+    """Each feature's origin and unit, if float32 could not hold some feature's differences."""
+    rows = values.reshape(-1, values.shape[-1])
+    lowest, highest = rows.min(axis=0).astype(float), rows.max(axis=0).astype(float)
+    if not np.isfinite([lowest, highest]).all():
+        return {}  # Rust refuses them
+    span = np.where(highest > lowest, highest - lowest, np.maximum(np.abs(lowest), 1))
+    if np.all((span > 1e-3 * np.abs(lowest)) & (span > 1e-9) & (span < 1e30)):
+        return {}
+    return {"units": {"origin": lowest.tolist(), "unit": span.tolist()}}
 
 
 def that_came_with(data: Data, kind: dict[str, Any]) -> object:
@@ -77,8 +114,8 @@ def that_came_with(data: Data, kind: dict[str, Any]) -> object:
     return kind["labels"] if len(kind["labels"]) == 1 else data.labels
 
 
-def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> Given:
-    """One condition or several, with a leading axis either way. Rust checks the shapes."""
+def convert(condition: object, kind: dict[str, Any], size: Sequence[int]) -> Given:
+    """One condition or several, for images of `size`, with a leading axis either way. Rust checks the shapes."""
     if isinstance(condition, bool) and kind["kind"] != "none" and not _is_binary(kind):
         raise TypeError(f"this model's condition is {_NAMES[kind['kind']]}, not {condition}")
     if kind["kind"] == "none":
@@ -93,17 +130,55 @@ def convert(condition: object, kind: dict[str, Any], size: tuple[int, int]) -> G
         return as_texts(condition)
     if kind["kind"] == "classes":
         return class_indices(condition, kind["labels"])
-    array = as_floats(condition, "the condition")
     if kind["kind"] == "vector":
-        return array[None] if array.ndim == 1 else array
-    lacks_channels = array.ndim == 3 and array.shape[1:] == size and array.shape != (*size, 1)
-    if array.ndim == 2 or (kind["channels"] == 1 and lacks_channels):
-        array = array[..., None]
-    return array[None] if array.ndim == 3 else array
+        return np.atleast_2d(_in_precision(as_numbers(condition, "the condition"), kind))
+    if "labels" not in kind:
+        return _as_maps(condition, kind, size)
+    pair = _map_and_class(condition)
+    if pair is None:
+        raise ValueError("this model takes a map with a class: pass condition=(map, label)")
+    maps = _as_maps(pair[0], kind, size)
+    indices = class_indices(pair[1], kind["labels"])
+    if 1 not in (len(maps), len(indices)) and len(maps) != len(indices):
+        raise ValueError(f"there are {len(maps)} maps and {len(indices)} labels")
+    shape = (max(len(maps), len(indices)), *maps.shape[1:-1], maps.shape[-1] + 1)
+    joined = np.empty(shape, np.result_type(maps, np.float32))
+    joined[..., :-1] = maps
+    joined[..., -1] = indices[:, None, None]
+    return joined
+
+
+def of_image(given: Given, index: int) -> Given:
+    return given if given is None or len(given) == 1 else given[index : index + 1]
+
+
+def _in_precision(values: Array, kind: dict[str, Any]) -> Array:
+    """Bytes and booleans stay as they are, since maps can be large."""
+    if values.dtype in (np.uint8, np.bool_):
+        return np.ascontiguousarray(values)
+    return np.ascontiguousarray(values, np.float64 if "units" in kind else np.float32)
+
+
+def _as_maps(condition: object, kind: dict[str, Any], size: Sequence[int]) -> Array:
+    """`[N,H,W,K]`. A coarser map is enlarged, if its sides divide those of the images."""
+    maps = _in_precision(as_numbers(condition, "the condition"), kind)
+
+    def divides(sides: Sequence[int]) -> bool:
+        return all(whole % side == 0 for whole, side in zip(size, sides, strict=True))
+
+    if maps.ndim == 3 and kind["channels"] == 1 and not (maps.shape[2] == 1 and divides(maps.shape[:2])):
+        maps = maps[..., None]
+    elif maps.ndim == 3:
+        maps = maps[None]
+    elif maps.ndim == 2:
+        maps = maps[None, ..., None]
+    if maps.ndim == 4 and maps.shape[1:3] != tuple(size) and divides(maps.shape[1:3]):
+        maps = maps.repeat(size[0] // maps.shape[1], axis=1).repeat(size[1] // maps.shape[2], axis=2)
+    return maps
 
 
 def _is_binary(kind: dict[str, Any]) -> bool:
-    return kind.get("labels") == [0, 1]
+    return bool(kind["kind"] == "classes" and kind["labels"] == [0, 1])
 
 
 def _as_array(values: object) -> Array:

@@ -1,21 +1,22 @@
 """The PixelCNN auto-encoder and its MSE baseline."""
 
 import os
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 
 from ._arguments import seed_or_random, whole
-from ._conditions import as_floats
+from ._conditions import as_numbers
 from ._extension import native
 from ._model import Metrics, Model
 from ._progress import reporting
-from ._training import Phase, Run, RunFolder, RunOptions, Task, fit, hold_out, takes_run_options
+from ._training import Phase, Run, RunFolder, RunOptions, Task, fit, takes_run_options
 from .data import Data, Source
+from .data.ragged import is_ragged
 from .data.record import Array
 from .images import Images
 from .pixelcnn.model import PixelCNN, read_for
-from .pixelcnn.train import brightest, read_to_train
+from .pixelcnn.sets import ImageSets, brightest
 
 
 class Autoencoder(Model):
@@ -35,8 +36,7 @@ class Autoencoder(Model):
 
     def encode(self, images: Source, *, progress: bool = True) -> Array:
         """Codes `[N,latent]`."""
-        with reporting("encoding", progress) as report:
-            return np.asarray(self._native.encode(read_for(self.config["pixelcnn"], images).images, report))
+        return self._encode(self._read(images, progress), progress)
 
     def reconstruct(self, images: Source, *, n: int = 1, seed: int | None = None, progress: bool = True) -> Images:
         """`n` consecutive reconstructions of each image. Only a PixelCNN decoder makes them differ."""
@@ -46,7 +46,7 @@ class Autoencoder(Model):
         """`n` consecutive images of each of the codes `[N,latent]`."""
         config = self.config["pixelcnn"]
         seed = seed_or_random(seed)
-        array = np.atleast_2d(as_floats(codes, "the codes")).astype(np.float32)
+        array = np.atleast_2d(as_numbers(codes, "the codes")).astype(np.float32)
         latent = config["condition"]["size"]
         if array.shape[1:] != (latent,) or not np.isfinite(array).all():
             raise ValueError(f"codes must be finite numbers of shape [N,{latent}], not of shape {array.shape}")
@@ -60,11 +60,23 @@ class Autoencoder(Model):
 
     def evaluate(self, images: Source, *, progress: bool = True) -> Metrics:
         """Bits per dimension given the code or, for the MSE decoder, the squared error of values in [0, 1]."""
-        array = read_for(self.config["pixelcnn"], images).images
+        return self._evaluate(self._read(images, progress), progress)
+
+    def _read(self, images: Source, progress: bool) -> Array:
+        array = read_for(self.config["pixelcnn"], images, progress).images
+        if is_ragged(array):
+            raise ValueError("the images differ in size: pass pixelrs.read_data(..., size=...) of them")
+        return array
+
+    def _encode(self, array: Array, progress: bool) -> Array:
+        with reporting("encoding", progress) as report:
+            return np.asarray(self._native.encode(array, report))
+
+    def _evaluate(self, array: Array, progress: bool) -> Metrics:
+        codes = self._encode(array, progress)
         if self.decoder:
-            codes = self.encode(array, progress=progress)
-            return {"bits_per_dim": self.decoder.bits_per_dim(array, codes, progress=progress)}
-        decoded = self.reconstruct(array, progress=progress)
+            return {"bits_per_dim": self.decoder._bits_per_dim(array, codes, progress=progress)}
+        decoded = self.decode(codes, progress=progress)
         errors = [np.square(np.subtract(a, b, dtype=float)).mean() for a, b in zip(decoded, array, strict=True)]
         return {"mse": float(np.mean(errors)) / (decoded.levels - 1) ** 2}
 
@@ -109,12 +121,12 @@ def train_autoencoder(
         "dropout": dropout,
     }
     native.PixelCnn.check_options(network)
-    options = {"latent": latent, "decoder": decoder, "flip": flip}
+    options: dict[str, Any] = {"latent": latent, "decoder": decoder, "flip": flip}
     start = Autoencoder._as_start(start)
-    whole_set, read = read_to_train(data, start.config["pixelcnn"] if start else None, levels, size, run.progress)
-    (training, _), held = hold_out(
-        (Data(whole_set.images), None), run.validation, lambda other: Data(read(other).images)
-    )
+    config = start.config["pixelcnn"] if start else None
+    images = ImageSets.read(data, run, levels=levels, size=size, start=config, keep=lambda data: Data(data.images))
+    images = images.watched(Autoencoder.KIND, run, network)
+    sets = images.sets
     identified_start = start
     if start and dropout:  # a new dropout counts as part of the model that is fine-tuned
         identified_start = start._rebuilt(
@@ -122,17 +134,22 @@ def train_autoencoder(
         )
 
     def preview(model: Autoencoder) -> Images:
-        some = training.images[:8]
-        drawn = model.reconstruct(some, seed=0, progress=False)
+        some = sets.training.images[:8]
+        drawn = model.decode(model._encode(some, progress=False), seed=0, progress=False)
         return Images(np.concatenate([some, drawn]), drawn.levels, len(some))
 
-    validate = (lambda model: model.evaluate(held[0], progress=False)) if held else None
-    inputs = {"data": training, "validation": held, "start": identified_start}
-    with RunFolder(Autoencoder.KIND, run, network | options, settled={}, inputs=inputs) as folder:
-        phase = Phase(Autoencoder, folder, "", run, options | {"network": network}, start).resumed()
-        trainer = phase.trainer({"images": training.images})
+    held = sets.held
+    validate = (lambda model: model._evaluate(held.images, progress=False)) if held else None
+    inputs = sets.inputs(held and (held, sets.held_condition)) | {"start": identified_start}
+    settled = {"held_out": sets.set_aside}
+    with RunFolder(Autoencoder.KIND, run, network | options, settled=settled, inputs=inputs) as folder:
+        feed = sets.feed(run.seed, lambda fresh: {"images": fresh.images})
+        options |= {"network": network}
+        phase = Phase(Autoencoder, folder, "", run, options, start, may_stop_early=bool(sets.set_aside), feed=feed)
+        phase = phase.resumed()
+        trainer = images.trainer(phase, {})
         first = Autoencoder(trainer.snapshot(), run.cuda)
-        if held:
-            first.encode(brightest(held[0].images))
+        for image in brightest(held.images) if held else []:
+            first._encode(image, progress=False)
         score = "bits_per_dim" if first.decoder else "mse"
         return fit(Task("auto-encoder", trainer, Autoencoder, preview, validate, score), phase)

@@ -12,15 +12,17 @@ from ._conditions import as_texts
 from ._extension import native
 from ._model import Model
 from ._progress import reporting
-from ._training import Phase, Run, RunFolder, RunOptions, Task, fingerprint, fit, hold_out, takes_run_options
+from ._training import Phase, Run, RunFolder, RunOptions, Sets, Task, fingerprint, fit, takes_run_options, words_of
 from .data import Data, Source, as_captions, read_data
 from .data.record import Array
+from .data.rereading import Rereader, seeded
 
 ARCHS = ("bag-of-bigrams", "char-cnn", "char-cnn-rnn", "word-cnn", "word-cnn-rnn")
 _BUDGET_SHARE = 0.08  # of a call that trains an encoder before its own model
 _MOST_BAG_MINUTES = 0.25  # of such a call: enough for a bag's default steps
 _FEW_NEW_WORDS = 0.01  # of all the words of a set's captions
 _IMAGE_SIZE = 38
+_LEAST_HELD = 8  # the loss contrasts images with each other
 
 
 class TextEncoder(Model):
@@ -78,18 +80,33 @@ def train_text_encoder(
     native.TextEncoder.arch_for(options)  # refuses an option of the wrong type, before any data is read
     start = TextEncoder._as_start(start)
 
-    def read(source: Source, split: str = "val") -> Data:
-        return read_data(source, size=_IMAGE_SIZE, channels=3, split=split, progress=run.progress)
+    def read(source: Source, split: str = "val", progress: bool = run.progress) -> Data:
+        return read_data(source, size=_IMAGE_SIZE, channels=3, split=split, progress=progress)
 
-    (training, _), held = hold_out((captioned(read(data, "train"), captions), None), run.validation, read)
-    held_data = held and captioned(*held)
-    inputs = {"data": training, "validation": held_data, "start": start}
-    with RunFolder(TextEncoder.KIND, run, options, settled={}, inputs=inputs) as folder:
-        return _fit(Phase(TextEncoder, folder, "", run, options, start), training, held_data)
+    with seeded(data):
+        first = read(data, "train")
+    whole_set = captioned(first, captions)
+    rereader = Rereader.of(data, first, lambda items: read(items, progress=False))
+    if rereader and captions is not None:
+        rereader.captions = whole_set.captions
+    sets = Sets.named_by(run.validation, whole_set, read, rereader)
+    planned = options | ({"arch": start.config["arch"]} if start else {})
+    epochs = native.TextEncoder.planned_epochs(planned, len(whole_set.images), run.for_rust())
+    sets = sets.watched(TextEncoder.KIND, run, epochs, taught=lambda: words_of(whole_set), least=_LEAST_HELD)
+    held = sets.held and captioned(sets.held, sets.held_condition)
+    inputs = sets.inputs(held) | {"start": start}
+    with RunFolder(TextEncoder.KIND, run, options, settled={"held_out": sets.set_aside}, inputs=inputs) as folder:
+        feed = sets.feed(run.seed, lambda fresh: {"images": fresh.images, **caption_columns(fresh)})
+        phase = Phase(TextEncoder, folder, "", run, options, start, may_stop_early=bool(sets.set_aside), feed=feed)
+        return _fit(phase, sets.training, held)
 
 
 def default_arch(recipe: str) -> str:
     return native.TextEncoder.arch_for({"recipe": recipe})
+
+
+def check_lengths(captions: list[str]) -> None:
+    native.TextEncoder.check_lengths(captions)
 
 
 def has_new_words(encoder: TextEncoder, data: Data) -> bool:

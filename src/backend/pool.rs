@@ -15,6 +15,8 @@ type Free = BTreeMap<usize, Vec<(AVec<f32>, u8)>>;
 
 /// Enough that logging between two steps, or a second trainer, does not empty the pool.
 const LIVES: u8 = 3;
+/// Bytes: enough that small calls never fault their pages in again.
+const ALWAYS_KEPT: usize = 96 << 20;
 
 fn free() -> MutexGuard<'static, Free> {
     static FREE: Mutex<Free> = Mutex::new(BTreeMap::new());
@@ -28,6 +30,38 @@ pub fn trim() {
         blocks.iter_mut().for_each(|(_, lives)| *lives -= 1);
         !blocks.is_empty()
     });
+}
+
+fn bytes_of(free: &Free) -> usize {
+    free.iter().map(|(size, blocks)| size * blocks.len() * size_of::<f32>()).sum()
+}
+
+pub fn free_bytes() -> usize {
+    bytes_of(&free())
+}
+
+/// Releases the blocks used last, until the free ones take at most `most_bytes`, or `ALWAYS_KEPT`.
+pub fn shrink(most_bytes: usize) {
+    let mut free = free();
+    let mut excess = bytes_of(&free).saturating_sub(most_bytes.max(ALWAYS_KEPT));
+    if excess == 0 {
+        return;
+    }
+    for least_lives in (0..=LIVES).rev() {
+        for (size, blocks) in free.iter_mut().rev() {
+            while excess > 0 && blocks.pop_if(|(_, lives)| *lives >= least_lives).is_some() {
+                excess = excess.saturating_sub(size * size_of::<f32>());
+            }
+        }
+    }
+    // glibc keeps freed blocks of up to 32 MB for itself.
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> i32;
+        }
+        malloc_trim(0);
+    }
 }
 
 /// Floats that start on a cache line.

@@ -7,9 +7,9 @@ use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
 use super::PixelCnn;
-use super::config::{self, Condition};
-use super::objective::ImageSet;
-use super::recipe;
+use super::config::{self, Condition, Preparation};
+use super::image_set::ImageSet;
+use super::recipe::{self, Extent};
 use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure, ensure_within, invalid};
@@ -20,7 +20,7 @@ use crate::nn::pyramid::{Downsampler, Readout, Upsampler};
 use crate::optim::Optimiser;
 use crate::random::Stream;
 use crate::train::images::{quantised, scaled};
-use crate::train::{Job, Objective, Run, Step, TrainingPlan, refuse_changes};
+use crate::train::{Dataset, Job, Objective, Run, Step, TrainingPlan, refuse_changes};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -56,7 +56,7 @@ impl Network for Autoencoder {
     fn new(config: &Config, scope: &Scope) -> Result<Self> {
         let image = config.pixelcnn.clone();
         image.check()?;
-        let Condition::Vector { size: latent } = image.condition else {
+        let Condition::Vector { size: latent, .. } = image.condition else {
             return Err(invalid!("the decoder's condition must be a vector"));
         };
         ensure!(
@@ -97,7 +97,7 @@ impl Autoencoder {
 
     /// `[N, latent]` f32, on the CPU.
     pub fn encode(&self, images: &Tensor, progress: impl FnMut(f64) -> Result<()>) -> Result<Tensor> {
-        self.image.check_images(images)?;
+        self.image.check_images_of_own_size(images)?;
         // A code, and the image drawn from it, must not depend on its batch. That takes f64 in libtorch's products.
         let precision = if self.device == Device::Cpu { Kind::Float } else { Kind::Double };
         self.in_chunks(images, progress, |images| self.codes(images, precision, Kind::Double).to_kind(Kind::Float))
@@ -138,19 +138,22 @@ pub struct Options {
     decoder: Option<DecoderKind>,
     latent: Option<i64>,
     flip: Option<bool>,
+    #[serde(skip_serializing)]
+    preparation: Option<Preparation>,
 }
 
 impl Options {
     fn of(config: &Config, flip: Option<bool>) -> Self {
         let network = recipe::Options::of(&config.pixelcnn);
-        Self { network, decoder: Some(config.decoder), latent: config.pixelcnn.condition.vector_size(), flip }
+        let latent = config.pixelcnn.condition.vector_size();
+        Self { network, decoder: Some(config.decoder), latent, flip, preparation: None }
     }
 
-    fn config_to_train(&self, images: &Tensor, run: &Run) -> Result<Config> {
+    fn config_to_train(&self, images: &Tensor, extent: Extent, run: &Run) -> Result<Config> {
         let size = self.latent.unwrap_or(10);
         ensure_within("latent", size, 1, config::MOST_CONDITION_SIZE)?;
         let network = recipe::Options { spatial: self.network.spatial.or(Some(true)), ..self.network.clone() };
-        let pixelcnn = network.config_to_train(images, Condition::Vector { size }, run);
+        let pixelcnn = network.config_to_train(images, Condition::Vector { size, units: None }, extent, run);
         Ok(Config { decoder: self.decoder.unwrap_or(DecoderKind::Pixelcnn), pixelcnn })
     }
 
@@ -158,7 +161,7 @@ impl Options {
         let config =
             Config { decoder: trained.decoder, pixelcnn: self.network.config_to_fine_tune(&trained.pixelcnn)? };
         let resolved = Self::of(&config, self.flip);
-        refuse_changes(&Self { network: resolved.network.clone(), ..*self }, &resolved)?;
+        refuse_changes(&Self { network: resolved.network.clone(), preparation: None, ..*self }, &resolved)?;
         Ok(config)
     }
 }
@@ -167,20 +170,24 @@ impl Reconstruction {
     pub fn new(options: Options, job: &Job) -> Result<Self> {
         let Job { run, data, start, .. } = job;
         let images = data.images()?;
-        let model = match start {
+        let dataset = ImageSet::new(data, options.flip, run)?;
+        let mut model = match start {
             Some(start) => {
                 Model::<Autoencoder>::to_fine_tune(start, run.device, |own| options.config_to_fine_tune(own))?
             }
-            None => Model::new(options.config_to_train(images, run)?, Source::Seed(run.seed), run.device)?,
+            None => {
+                Model::new(options.config_to_train(images, dataset.extent, run)?, Source::Seed(run.seed), run.device)?
+            }
         };
-        model.config.pixelcnn.check_images(images)?;
+        model.config.pixelcnn.check_images_of_own_size(images)?;
+        model.config.pixelcnn = model.config.pixelcnn.trained_on(dataset.size, options.preparation)?;
         if let (Decoder::PixelCnn(decoder), None) = (&model.network.decoder, start) {
             recipe::initialise(decoder, images);
         }
         let arch = model.config.pixelcnn.arch;
-        let plan = recipe::plan(arch, images.size()[0] as usize, run);
-        let optimiser = Optimiser::new(&model.params.entries, recipe::settings(arch, &plan));
-        Ok(Self { model, optimiser, dataset: ImageSet::of_images(images, options.flip, run), plan, run: *run })
+        let plan = recipe::plan(arch, dataset.extent, run);
+        let optimiser = Optimiser::new(&model.params.entries, recipe::settings(arch, &plan, run.may_stop_early));
+        Ok(Self { model, optimiser, dataset, plan, run: *run })
     }
 }
 
@@ -197,6 +204,10 @@ impl Objective for Reconstruction {
         let decoder =
             if let Decoder::PixelCnn(decoder) = &self.model.network.decoder { Some(&**decoder) } else { None };
         self.dataset.random_inputs(batch, decoder, rng)
+    }
+
+    fn fresh_inputs(&self, fresh: &Dataset, rng: &mut Stream) -> Result<Inputs> {
+        self.dataset.fresh_inputs(fresh, &self.model.config.pixelcnn, None, self.run.precision, rng)
     }
 
     fn step(&mut self, step: &mut Step) {
@@ -226,7 +237,7 @@ impl Objective for Reconstruction {
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {
-        let model = self.model.copy_with([])?;
+        let model = self.model.copy_with(self.optimiser.ema())?;
         if let Decoder::PixelCnn(decoder) = &model.network.decoder {
             self.dataset.calibrate(decoder.config.arch, &self.run, |images, _, mode| {
                 let codes = model.network.codes(images, mode.precision, Kind::Float);

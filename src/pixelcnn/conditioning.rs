@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 
-use super::config::{Condition, Config, LEARNED_MAP_CHANNELS};
-use crate::error::{Result, ensure, invalid};
+use super::config::{CATEGORY_FEATURES, Condition, Config, LEARNED_MAP_CHANNELS, MOST_CONDITION_SIZE, Units};
+use crate::error::{Result, ensure, ensure_within, invalid};
 use crate::model::Network;
 use crate::nn;
-use crate::nn::dense::{Linear, Standardiser};
+use crate::nn::dense::{Linear, Scaling, Standardiser};
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::pyramid::Upsampler;
 use crate::text::TextEncoder;
@@ -21,6 +21,14 @@ pub enum Conditions {
     Captions(Vec<String>),
 }
 
+impl Conditions {
+    /// Those of some rows of the images, where they are maps.
+    pub fn of_rows(&self, rows: &Range<i64>) -> Option<Self> {
+        let Self::Values(maps) = self else { return None };
+        (maps.dim() == 4).then(|| Self::Values(maps.slice(1, rows.start, rows.end, 1)))
+    }
+}
+
 #[derive(Default)]
 pub struct Conditioning {
     /// `[N, conditioned columns]`, f32
@@ -31,25 +39,71 @@ pub struct Conditioning {
 
 pub struct Conditioner {
     condition: Condition,
+    /// Of a learned map.
     size: [i64; 2],
     device: Device,
     pub text: Option<TextEncoder>,
+    /// The origins and the units, in f64.
+    units: Option<[Tensor; 2]>,
     /// Users' vectors and maps come in any units.
-    pub standardiser: Option<Standardiser>,
+    standardiser: Option<Standardiser>,
+    categories: Option<Categories>,
     /// `[vector size, conditioned columns]`
     bias: Option<Tensor>,
     label_map: Option<Linear>,
     upsampler: Option<Upsampler>,
 }
 
+/// The embedding of a grid of integers. It starts at zero, so a value that training never saw counts only as a number.
+struct Categories {
+    lowest: i64,
+    /// `[categories, CATEGORY_FEATURES]`
+    table: Tensor,
+}
+
+impl Categories {
+    fn new([lowest, highest]: [i64; 2], channels: i64, scope: &Scope) -> Result<Self> {
+        let count = highest.saturating_sub(lowest).saturating_add(1);
+        ensure_within("the number of a grid's categories", count, 1, MOST_CONDITION_SIZE)?;
+        ensure!(channels == 1, "a grid of categories has one channel, not {channels}");
+        let table = scope.get("categories", &[count, CATEGORY_FEATURES], Init::Constant(0.0), Role::Table)?;
+        Ok(Self { lowest, table })
+    }
+
+    /// `[N, H, W, CATEGORY_FEATURES]`, from `[N, H, W, 1]`.
+    fn forward(&self, grid: &Tensor) -> Tensor {
+        let places = grid.detach().to_kind(Kind::Int64) - self.lowest;
+        let rows = places.clamp(0, self.table.size()[0] - 1);
+        let features = nn::look_up(&self.table, &rows.reshape(-1)).view([&grid.size()[..3], &[-1]].concat().as_slice());
+        features * rows.eq_tensor(&places)
+    }
+}
+
+impl Units {
+    fn on(&self, device: Device, features: i64) -> Result<[Tensor; 2]> {
+        let parts = [&self.origin, &self.unit];
+        ensure!(
+            parts.iter().all(|part| part.len() as i64 == features) && self.unit.iter().all(|&unit| unit > 0.0),
+            "a condition needs an origin and a positive unit for each of its {features} features"
+        );
+        Ok(parts.map(|part| Tensor::from_slice(part).to_device(device)))
+    }
+}
+
 impl Conditioner {
     pub fn new(config: &Config, columns: i64, scope: &Scope) -> Result<Self> {
-        let size = [config.height, config.width];
+        let size = config.size();
         let vector = config.condition.vector_size().unwrap_or(0);
-        let (text, measured) = match &config.condition {
-            Condition::None | Condition::Classes { .. } => (None, None),
-            Condition::Vector { size: width } | Condition::Map { channels: width } => (None, Some(*width)),
-            Condition::Caption { encoder } => (Some(TextEncoder::new(encoder, &scope.at("text"))?), Some(vector)),
+        let (text, measured, units) = match &config.condition {
+            Condition::None | Condition::Classes { .. } => (None, None, None),
+            Condition::Vector { size: width, units } | Condition::Map { channels: width, units, .. } => {
+                (None, Some(*width), units.as_ref().map(|units| units.on(scope.device(), *width)).transpose()?)
+            }
+            Condition::Caption { encoder } => (Some(TextEncoder::new(encoder, &scope.at("text"))?), Some(vector), None),
+        };
+        let categories = match config.condition {
+            Condition::Map { channels, categories: Some(range), .. } => Some(Categories::new(range, channels, scope)?),
+            _ => None,
         };
         let label_map = || Linear::new(&scope.at("label_map"), vector, size[0] * size[1]);
         let upsampler = || Upsampler::new(&scope.at("map"), vector, size, 32, LEARNED_MAP_CHANNELS);
@@ -59,6 +113,8 @@ impl Conditioner {
             size,
             device: scope.device(),
             text,
+            units,
+            categories,
             standardiser: measured.map(|width| Standardiser::new(&scope.at("standard"), width)).transpose()?,
             bias: config.has_condition_bias().then(bias).transpose()?,
             label_map: config.has_label_map().then(label_map).transpose()?,
@@ -66,21 +122,30 @@ impl Conditioner {
         })
     }
 
-    /// Checks that `conditions` suit this model and `count` images.
-    pub fn check(&self, conditions: &Conditions, count: i64) -> Result<()> {
+    /// Sets the statistics of a new model from all its training conditions.
+    pub fn fit(&self, values: &Tensor) {
+        let scaling = if self.text.is_some() { Scaling::Shared } else { Scaling::PerFeature };
+        self.standardiser.iter().for_each(|standardiser| standardiser.fit(&self.measurements(values), scaling));
+    }
+
+    /// Checks that `conditions` suit this model and `count` images of `size`.
+    pub fn check(&self, conditions: &Conditions, count: i64, size: [i64; 2]) -> Result<()> {
         let given = match (&self.condition, conditions) {
             (Condition::None, Conditions::None) => return Ok(()),
             (Condition::Caption { .. }, Conditions::Captions(captions)) => captions.len() as i64,
             (Condition::Classes { labels }, Conditions::Values(indices))
                 if indices.dim() == 1 && indices.kind() == Kind::Int64 =>
             {
-                let known = indices.ge(0).logical_and(&indices.lt(labels.len() as i64)).all().int64_value(&[]);
-                ensure!(known == 1, "a class index is outside the model's {} classes", labels.len());
+                check_classes(indices, labels.len())?;
                 indices.size()[0]
             }
-            (Condition::Vector { size }, Conditions::Values(vectors)) => count_of(vectors, &[*size], "vector")?,
-            (Condition::Map { channels }, Conditions::Values(maps)) => {
-                count_of(maps, &[self.size[0], self.size[1], *channels], "map")?
+            (Condition::Vector { size, .. }, Conditions::Values(vectors)) => count_of(vectors, &[*size], "vector")?,
+            (Condition::Map { channels, labels, .. }, Conditions::Values(maps)) => {
+                let given = count_of(maps, &[size[0], size[1], channels + i64::from(!labels.is_empty())], "map")?;
+                if !labels.is_empty() {
+                    check_classes(&classes_with(maps), labels.len())?;
+                }
+                given
             }
             _ => return Err(invalid!("the condition is not of the kind that this model was trained with")),
         };
@@ -91,32 +156,54 @@ impl Conditioner {
         Ok(())
     }
 
+    /// Vectors, embeddings or maps without their class, in units that f32 can hold.
+    fn measurements(&self, values: &Tensor) -> Tensor {
+        let values = match self.condition {
+            Condition::Map { channels, .. } => values.narrow(3, 0, channels),
+            _ => values.shallow_clone(),
+        };
+        let Some(units) = &self.units else { return values };
+        let [origin, unit] = units.each_ref().map(|part| part.to_device(values.device()));
+        (values.to_kind(Kind::Double) - origin) / unit
+    }
+
+    fn one_hot(&self, indices: &Tensor, kind: Kind) -> Option<Tensor> {
+        let classes = Tensor::arange(self.condition.vector_size()?, (Kind::Int64, self.device));
+        Some(indices.unsqueeze(1).eq_tensor(&classes).to_kind(kind))
+    }
+
     /// `values` are class indices, vectors, caption embeddings or maps, on the model's device.
     pub fn forward(&self, values: Option<&Tensor>, precision: Kind) -> Conditioning {
         let Some(values) = values else { return Conditioning::default() };
         let exact = nn::exact(precision);
-        let values = match &self.standardiser {
-            Some(standardiser) => standardiser.forward(&values.to_kind(exact)),
-            None => {
-                let classes = Tensor::arange(self.condition.vector_size().unwrap_or(1), (Kind::Int64, self.device));
-                values.unsqueeze(1).eq_tensor(&classes).to_kind(exact)
-            }
+        let Some(standardiser) = &self.standardiser else {
+            return self.of_vectors(&self.one_hot(values, exact).expect("a model of classes"), 1.0, precision);
         };
-        let map = match (&self.label_map, &self.upsampler) {
-            (Some(linear), _) => Some(linear.forward(&values).view([-1, self.size[0], self.size[1], 1])),
-            (_, Some(upsampler)) => Some(upsampler.forward(&values.to_kind(precision))),
-            _ => (values.dim() == 4).then(|| values.shallow_clone()),
-        };
-        // A standardised vector shrinks to the length of a one-hot one, so that one learning rate suits both.
-        let shrink = if self.standardiser.is_some() { (values.size()[1] as f64).powf(-0.5) } else { 1.0 };
-        let bias =
-            self.bias.as_ref().map(|weight| (values * shrink).matmul(&weight.to_kind(exact)).to_kind(Kind::Float));
-        Conditioning { bias, map }
+        let measurements = self.measurements(values).to_kind(exact);
+        let standard = standardiser.forward(&measurements);
+        if standard.dim() == 2 {
+            // A standardised vector shrinks to the length of a one-hot one, so that one learning rate suits both.
+            return self.of_vectors(&standard, (standard.size()[1] as f64).powf(-0.5), precision);
+        }
+        let embedded = self.categories.as_ref().map(|categories| categories.forward(&measurements).to_kind(exact));
+        let map = embedded.map_or_else(|| standard.shallow_clone(), |embedded| Tensor::cat(&[&standard, &embedded], 3));
+        let class = self.one_hot(&classes_with(values), exact);
+        Conditioning { bias: class.and_then(|class| self.of_vectors(&class, 1.0, precision).bias), map: Some(map) }
     }
 
-    /// For `count` images, with a gradient for float values and for the text encoder.
+    /// The bias takes `[N, D]` `vectors` times `gain`.
+    fn of_vectors(&self, vectors: &Tensor, gain: f64, precision: Kind) -> Conditioning {
+        let map = match (&self.label_map, &self.upsampler) {
+            (Some(linear), _) => Some(linear.forward(vectors).view([-1, self.size[0], self.size[1], 1])),
+            (_, Some(upsampler)) => Some(upsampler.forward(&vectors.to_kind(precision))),
+            _ => None,
+        };
+        let bias = |weight: &Tensor| (vectors * gain).matmul(&weight.to_kind(vectors.kind())).to_kind(Kind::Float);
+        Conditioning { bias: self.bias.as_ref().map(bias), map }
+    }
+
+    /// For `count` images, from checked `conditions`, with a gradient for float values and for the text encoder.
     pub fn differentiable(&self, conditions: &Conditions, count: i64, precision: Kind) -> Result<Conditioning> {
-        self.check(conditions, count)?;
         let values = match (conditions, &self.text) {
             (Conditions::Values(values), _) => values.to_device(self.device),
             (Conditions::Captions(captions), Some(text)) => {
@@ -149,6 +236,17 @@ impl Conditioner {
         };
         Ok(Conditioning { bias: bias.map(for_each_image), map: map.map(for_each_image) })
     }
+}
+
+/// `[N]` int64, from the last channel of maps that come with a class.
+fn classes_with(maps: &Tensor) -> Tensor {
+    maps.detach().select(3, -1).select(2, 0).select(1, 0).to_kind(Kind::Int64)
+}
+
+fn check_classes(indices: &Tensor, classes: usize) -> Result<()> {
+    let known = indices.ge(0).logical_and(&indices.lt(classes as i64)).all().int64_value(&[]);
+    ensure!(known == 1, "a class index is outside the model's {classes} classes");
+    Ok(())
 }
 
 fn count_of(values: &Tensor, shape: &[i64], name: &str) -> Result<i64> {

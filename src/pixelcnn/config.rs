@@ -31,25 +31,54 @@ pub enum Condition {
     },
     Vector {
         size: i64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        units: Option<Units>,
     },
     Map {
         channels: i64,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        units: Option<Units>,
+        /// The lowest and the highest value of a grid of integers, each of which is also embedded.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        categories: Option<[i64; 2]>,
+        /// Of a class that comes with the map. Its index fills one more channel.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        labels: Vec<serde_json::Value>,
     },
     Caption {
         encoder: text::Config,
     },
 }
 
+/// Each feature becomes `(value - origin) / unit` in f64, where f32 would lose the differences between values.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Units {
+    pub origin: Vec<f64>,
+    pub unit: Vec<f64>,
+}
+
 impl Condition {
     /// The length of the vector that describes one image, where there is one.
     pub fn vector_size(&self) -> Option<i64> {
         match self {
-            Self::None | Self::Map { .. } => None,
+            Self::None => None,
+            Self::Map { labels, .. } => (!labels.is_empty()).then_some(labels.len() as i64),
             Self::Classes { labels } => Some(labels.len() as i64),
-            Self::Vector { size } => Some(*size),
+            Self::Vector { size, .. } => Some(*size),
             Self::Caption { encoder } => Some(encoder.size),
         }
     }
+}
+
+/// What was done to the training data. Python does the same to later data; see its class of this name.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Preparation {
+    size: Option<[i64; 2]>,
+    array_size: Option<[i64; 2]>,
+    depth: Option<u32>,
+    reduces: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,12 +107,18 @@ pub struct Config {
     pub condition: Condition,
     /// Whether the condition's vector also becomes a map, through a small upsampling network.
     pub spatial: bool,
+    /// Models of format 1 have none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub preparation: Option<Preparation>,
 }
 
 pub const MOST_CONDITION_SIZE: i64 = 65_536;
 const MOST_SIDE: i64 = 1024;
+const MOST_SIDE_IN_CALLS: i64 = 65_536;
 /// Channels of the learned spatial map.
 pub const LEARNED_MAP_CHANNELS: i64 = 16;
+/// Learned features of each category of a grid.
+pub const CATEGORY_FEATURES: i64 = 32;
 
 impl Config {
     pub fn check(&self) -> Result<()> {
@@ -123,20 +158,67 @@ impl Config {
         self.dilations.iter().try_for_each(|&dilation| ensure_within("each dilation", dilation, 1, 64))?;
         ensure!((0.0..1.0).contains(&self.dropout), "dropout must be at least 0 and below 1, not {}", self.dropout);
         ensure!(
-            !self.spatial || self.condition.vector_size().is_some(),
+            !self.spatial || !matches!(self.condition, Condition::None | Condition::Map { .. }),
             "spatial=True learns a map from classes, vectors or captions, and this model has none of those"
         );
         Ok(())
     }
 
-    /// Checks the shape and range of a user's images.
-    pub fn check_images(&self, images: &Tensor) -> Result<()> {
-        let Config { height, width, colours, levels, .. } = *self;
-        let size = images.size();
+    pub fn size(&self) -> [i64; 2] {
+        [self.height, self.width]
+    }
+
+    /// For a run on images of `size`, which were prepared anew if `preparation` says so.
+    pub fn trained_on(&self, size: [i64; 2], preparation: Option<Preparation>) -> Result<Self> {
+        self.check_size(size)?;
+        Ok(Self {
+            height: size[0],
+            width: size[1],
+            preparation: preparation.or(self.preparation.clone()),
+            ..self.clone()
+        })
+    }
+
+    /// Checks a height and a width for a call.
+    pub fn check_size(&self, size: [i64; 2]) -> Result<()> {
         ensure!(
-            size.len() == 4 && size[1..] == [height, width, colours],
-            "the images have shape {size:?}, but the model takes [N, {height}, {width}, {colours}]"
+            size == self.size() || !self.learns_map(),
+            "this model has learned a map of {}x{} pixels, so it cannot take {}x{}",
+            self.height,
+            self.width,
+            size[0],
+            size[1]
         );
+        size.into_iter().try_for_each(|side| ensure_within("each side of an image", side, 1, MOST_SIDE_IN_CALLS))
+    }
+
+    /// As `check_images`, for a network that takes only the training size.
+    pub fn check_images_of_own_size(&self, images: &Tensor) -> Result<()> {
+        let Config { height, width, colours, .. } = *self;
+        let shape = images.size();
+        ensure!(
+            shape.get(1..) == Some(&[height, width, colours]),
+            "the images have shape {shape:?}, but the model takes [N, {height}, {width}, {colours}]"
+        );
+        self.check_values(images)
+    }
+
+    /// Checks the shape and range of a user's images, and returns their height and width.
+    pub fn check_images(&self, images: &Tensor) -> Result<[i64; 2]> {
+        let shape = images.size();
+        ensure!(
+            shape.len() == 4 && shape[3] == self.colours,
+            "the images have shape {shape:?}, but the model takes [N, H, W, {}]",
+            self.colours
+        );
+        let size = [shape[1], shape[2]];
+        self.check_size(size)?;
+        self.check_values(images)?;
+        Ok(size)
+    }
+
+    pub fn check_values(&self, images: &Tensor) -> Result<()> {
+        let levels = self.levels;
         let (least, most) = (images.min().int64_value(&[]), images.max().int64_value(&[]));
         ensure!(
             least >= 0 && most < levels,
@@ -168,13 +250,20 @@ impl Config {
         self.arch == Arch::SingleStack && matches!(self.condition, Condition::Classes { .. }) && !self.spatial
     }
 
+    /// Such a model is tied to its size.
+    pub fn learns_map(&self) -> bool {
+        self.spatial || self.has_label_map()
+    }
+
     pub fn has_condition_bias(&self) -> bool {
         self.condition.vector_size().is_some() && !self.has_label_map()
     }
 
     pub fn map_channels(&self) -> Option<i64> {
         match self.condition {
-            Condition::Map { channels } => Some(channels),
+            Condition::Map { channels, categories, .. } => {
+                Some(channels.saturating_add(categories.map_or(0, |_| CATEGORY_FEATURES)))
+            }
             _ if self.spatial => Some(LEARNED_MAP_CHANNELS),
             _ => self.has_label_map().then_some(1),
         }

@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 
 use super::conditioning::Conditioning;
 use crate::error::Result;
-use crate::kernels::Tap;
+use crate::kernels::{Reach, Tap};
 use crate::nn::norm::BatchNorm;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::tap_sum::{self, Finish, TapSum, Term};
@@ -239,6 +239,16 @@ impl Graph {
             maps.push(Some(output));
         }
         maps.pop().flatten().expect("the last layer's output")
+    }
+
+    /// How many rows above its own an output can depend on.
+    pub fn rows_seen(&self) -> i64 {
+        let mut seen = vec![0; FIRST_LAYER];
+        for layer in &self.layers {
+            let linked = layer.links.iter().map(|link| seen[link.source] + Reach::of(&link.taps).top as i64);
+            seen.push(linked.chain(layer.addends.iter().map(|&addend| seen[addend])).max().unwrap_or(0));
+        }
+        seen[seen.len() - 1]
     }
 
     /// The (y, x) of every pixel that a path of taps inside the image joins to the outputs at `target`.

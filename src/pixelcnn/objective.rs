@@ -6,22 +6,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tch::{Kind, Tensor};
 
-use super::PixelCnn;
-use super::conditioning::Conditions;
-use super::config::{Arch, Condition};
-use super::recipe;
-use crate::backend::replay::{Inputs, upload_all};
+use super::config::{Condition, Preparation};
+use super::image_set::ImageSet;
+use super::{PixelCnn, recipe};
+use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
 use crate::model::Model;
 use crate::nn::Mode;
-use crate::nn::dense::Scaling;
 use crate::nn::params::{Params, Source};
 use crate::optim::Optimiser;
-use crate::random::{self, Purpose, Stream};
-use crate::text::captions::Ownership;
+use crate::random::Stream;
 use crate::train::images::Examples;
-use crate::train::{Job, Objective, Run, Step, TrainingPlan};
+use crate::train::{Dataset, Job, Objective, Run, Step, TrainingPlan};
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -31,62 +28,8 @@ pub struct Options {
     /// That of a new network.
     #[serde(skip_serializing)]
     pub condition: Option<Condition>,
-}
-
-/// Training images with their conditions.
-pub struct ImageSet {
-    images: Examples,
-    /// One per image or, with `ownership`, one per caption.
-    conditions: Option<Examples>,
-    ownership: Option<Ownership>,
-    pub flip: bool,
-}
-
-impl ImageSet {
-    pub fn of_images(images: &Tensor, flip: Option<bool>, run: &Run) -> Self {
-        let images = Examples::new(images, run.device);
-        Self { images, conditions: None, ownership: None, flip: flip.unwrap_or(false) }
-    }
-
-    /// Has `forward` compute batch norm's statistics afresh. Running ones trail the weights, badly so in a short run.
-    pub fn calibrate(&self, arch: Arch, run: &Run, forward: impl Fn(&Tensor, Option<&Tensor>, Mode) -> Tensor) {
-        if arch != Arch::SingleStack {
-            return;
-        }
-        let _guard = tch::no_grad_guard();
-        let examples = self.images.count();
-        let batch_size = recipe::plan(arch, examples, run).batch_size.min(64);
-        for pass in 0..4 {
-            let rng = &mut random::stream(run.seed, Purpose::Calibration, pass);
-            let batch = random::integers(rng, batch_size as i64, examples as i64);
-            let (images, conditions) = self.take(&upload_all(&self.random_inputs(&batch, None, rng), run.device));
-            drop(forward(&images, conditions.as_ref(), Mode::calibration(run.precision, pass)));
-        }
-    }
-
-    /// The host's part of a step, with the dropout of any `network`.
-    pub fn random_inputs(&self, batch: &Tensor, network: Option<&PixelCnn>, rng: &mut Stream) -> Inputs {
-        let count = batch.size()[0];
-        let owners = self.ownership.as_ref();
-        let rows = owners.map_or_else(|| batch.shallow_clone(), |owners| Tensor::from_slice(&owners.pick(batch, rng)));
-        let inputs = [
-            ("images", Some(self.images.pick(batch))),
-            ("conditions", self.conditions.as_ref().map(|all| all.pick(&rows))),
-            ("mirrored", self.flip.then(|| random::bytes(rng, &[count, 1, 1, 1]).ge(128))),
-            ("dropout", network.and_then(|network| network.dropout_noise(count, rng))),
-        ];
-        inputs.into_iter().filter_map(|(name, tensor)| Some((name, tensor?))).collect()
-    }
-
-    /// Int64 images and their conditions, from what `random_inputs` gave.
-    pub fn take(&self, inputs: &Inputs) -> (Tensor, Option<Tensor>) {
-        let images = self.images.rows(&inputs["images"]).to_kind(Kind::Int64);
-        let conditions = self.conditions.as_ref().map(|all| all.rows(&inputs["conditions"]));
-        let Some(mirrored) = inputs.get("mirrored") else { return (images, conditions) };
-        // A map turns with its image.
-        let turn = |x: Tensor| if x.dim() == 4 { x.flip(2).where_self(mirrored, &x) } else { x };
-        (turn(images), conditions.map(turn))
-    }
+    #[serde(skip_serializing)]
+    pub preparation: Option<Preparation>,
 }
 
 pub struct Likelihood {
@@ -105,44 +48,30 @@ impl Likelihood {
         let Job { run, data, start, encoder, .. } = job;
         let images = data.images()?;
         let count = images.size()[0];
-        let model = match start {
+        let mut dataset = ImageSet::new(data, options.flip, run)?;
+        let mut model = match start {
             Some(start) => {
                 Model::<PixelCnn>::to_fine_tune(start, run.device, |own| options.network.config_to_fine_tune(own))?
             }
             None => {
-                let config = options.network.config_to_train(images, options.condition.unwrap_or(Condition::None), run);
+                let condition = options.condition.unwrap_or(Condition::None);
+                let config = options.network.config_to_train(images, condition, dataset.extent, run);
                 let text = encoder.iter().flat_map(|encoder| encoder.tensors_under("condition.text."));
                 Model::new(config, Source::Seed(run.seed), run.device)?.copy_with(text)?
             }
         };
+        model.config = model.config.trained_on(dataset.size, options.preparation)?;
+        let model = model.copy_with([])?;
         let network = &model.network;
         model.config.check_images(images)?;
-        let mut dataset = ImageSet::of_images(images, options.flip, run);
-        let conditions = if let Some((captions, text)) = data.texts("conditions").zip(network.conditioner.text.as_ref())
-        {
-            dataset.ownership = Some(Ownership::new(&data.counts()?, count, captions.len())?);
-            Some(text.embed(captions, run.precision, |_| Ok(()))?)
-        } else {
-            let values = data.tensor("conditions");
-            let given = values.map_or(Conditions::None, |values| Conditions::Values(values.shallow_clone()));
-            network.conditioner.check(&given, count)?;
-            ensure!(
-                values.is_none_or(|values| values.size()[0] == count),
-                "training needs one condition for each image"
-            );
-            values.map(Tensor::shallow_clone)
-        };
+        let conditions = dataset.take_conditions(data, &network.conditioner, run)?;
         if start.is_none() {
             recipe::initialise(network, images);
-            if let Some((standardiser, values)) = network.conditioner.standardiser.as_ref().zip(conditions.as_ref()) {
-                let scaling = if encoder.is_some() { Scaling::Shared } else { Scaling::PerFeature };
-                standardiser.fit(values, scaling);
-            }
+            conditions.iter().for_each(|values| network.conditioner.fit(values));
         }
-        dataset.conditions = conditions.map(|values| Examples::new(&values, run.device));
-        let plan = recipe::plan(model.config.arch, count as usize, run);
+        let plan = recipe::plan(model.config.arch, dataset.extent, run);
         let trained = model.params.entries.iter().filter(|param| !param.name.starts_with("condition.text."));
-        let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, &plan));
+        let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, &plan, run.may_stop_early));
         let weights = data.tensor("weights").map(|weights| normalised(weights, count)).transpose()?;
         let weights = weights.map(|weights| Examples::new(&weights, run.device));
         Ok(Self { model, optimiser, dataset, weights, plan, run: *run })
@@ -166,13 +95,18 @@ impl Objective for Likelihood {
 
     fn resolved_options(&self) -> Result<Value> {
         let network = recipe::Options::of(&self.model.config);
-        Ok(serde_json::to_value(Options { network, flip: Some(self.dataset.flip), condition: None })?)
+        Ok(serde_json::to_value(Options { network, flip: Some(self.dataset.flip), ..Options::default() })?)
     }
 
     fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let mut inputs = self.dataset.random_inputs(batch, Some(&self.model.network), rng);
         inputs.extend(self.weights.as_ref().map(|weights| ("weights", weights.pick(batch))));
         inputs
+    }
+
+    fn fresh_inputs(&self, fresh: &Dataset, rng: &mut Stream) -> Result<Inputs> {
+        let conditioner = &self.model.network.conditioner;
+        self.dataset.fresh_inputs(fresh, &self.model.config, Some(conditioner), self.run.precision, rng)
     }
 
     fn step(&mut self, step: &mut Step) {
@@ -196,7 +130,7 @@ impl Objective for Likelihood {
     }
 
     fn snapshot(&self) -> Result<Checkpoint> {
-        let model = self.model.copy_with([])?;
+        let model = self.model.copy_with(self.optimiser.ema())?;
         self.dataset.calibrate(model.config.arch, &self.run, |images, conditions, mode| {
             model.network.nats(images, &model.network.conditioner.forward(conditions, mode.precision), mode, None)
         });

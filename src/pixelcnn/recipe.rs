@@ -6,12 +6,33 @@ use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use super::PixelCnn;
-use super::config::{Arch, Condition, Config, Head};
+use super::config::{Arch, Condition, Config, Head, Preparation};
 use crate::error::Result;
 use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Run, TrainingPlan, refuse_changes};
 
 const SHORT_MINUTES: f64 = 6.0;
+/// Beyond these, a larger network only learns the set by heart.
+const MOST_USEFUL_EPOCHS: f64 = 100.0;
+
+/// How much training data there is.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Extent {
+    pub examples: usize,
+    /// Of one example.
+    pub pixels: i64,
+    /// Whether each reading of an example differs.
+    pub changes: bool,
+}
+
+impl Extent {
+    /// Of an epoch on a CPU. The rate never depends on the machine, so a call always builds one network.
+    fn nominal_minutes(self) -> f64 {
+        const PIXELS_A_MINUTE: f64 = 3e7;
+        self.examples as f64 * self.pixels as f64 / PIXELS_A_MINUTE
+    }
+}
 
 /// The size of a network for which none is given.
 #[derive(Clone, Copy)]
@@ -67,18 +88,21 @@ impl Options {
         self.arch.unwrap_or(Arch::Gated)
     }
 
-    /// A new network for `[N, H, W, colours]` images. A short budget is best spent on a small one.
-    pub fn config_to_train(&self, images: &Tensor, condition: Condition, run: &Run) -> Config {
-        // A nominal rate turns pixels into minutes. It never depends on the machine, so a call always builds one network.
-        const PIXELS_A_MINUTE: f64 = 3e7;
-        let (count, height, width, colours) = images.size4().expect("a batch of images");
-        let plan = plan(self.arch(), count as usize, run);
-        let pixels = (height * width) as f64;
-        let minutes = match plan.budget {
-            Budget::Minutes(minutes) => minutes * if run.device.is_cuda() { 100.0 } else { 1.0 },
-            Budget::Steps(steps) => steps as f64 * plan.batch_size as f64 * pixels / PIXELS_A_MINUTE,
-            Budget::Epochs(epochs) => epochs * plan.examples as f64 * pixels / PIXELS_A_MINUTE,
-        };
+    /// How often a run sees each example. A budget in minutes counts at the nominal rate.
+    pub fn epochs(&self, extent: Extent, run: &Run) -> f64 {
+        let minutes = extent.nominal_minutes() / if run.device.is_cuda() { 100.0 } else { 1.0 };
+        plan(self.arch(), extent, run).epochs(minutes)
+    }
+
+    /// A new network for `[N, H, W, colours]` images. A short budget or a small set is best served by a small one.
+    pub fn config_to_train(&self, images: &Tensor, condition: Condition, extent: Extent, run: &Run) -> Config {
+        let (_, height, width, colours) = images.size4().expect("a batch of images");
+        let mut epochs = self.epochs(extent, run);
+        if !extent.changes {
+            epochs = epochs.min(MOST_USEFUL_EPOCHS);
+        }
+        // Rounded, so that a budget in minutes comes back as it was given.
+        let minutes = (epochs * extent.nominal_minutes() * 1e6).round() / 1e6;
         let scale = match minutes {
             ..SHORT_MINUTES => SMALL,
             ..60.0 => MEDIUM,
@@ -127,28 +151,37 @@ impl Options {
             dropout: self.dropout.unwrap_or(0.0),
             condition,
             spatial: self.spatial.unwrap_or(false),
+            preparation: Some(Preparation::default()),
         }
     }
 }
 
-pub fn plan(arch: Arch, examples: usize, run: &Run) -> TrainingPlan {
+pub fn plan(arch: Arch, extent: Extent, run: &Run) -> TrainingPlan {
+    let examples = extent.examples;
     if arch == Arch::SingleStack {
-        return run.plan(TrainingPlan { examples, batch_size: 128, lr: 1e-3, budget: Budget::Epochs(25.0) });
+        let budget = if 25 * examples < 128 * 1000 { Budget::Steps(1000) } else { Budget::Epochs(25.0) };
+        return run.plan(TrainingPlan { examples, batch_size: 128, lr: 1e-3, budget });
     }
     let batch_size = match run.budget {
         _ if run.device.is_cuda() => 64,
         Some(Budget::Minutes(..SHORT_MINUTES)) => 8,
         _ => 16,
     };
-    run.plan(TrainingPlan { examples, batch_size, lr: 0.01, budget: Budget::Steps(5000) })
+    // Twenty epochs of a small set, and one of a large one.
+    let epoch = examples.div_ceil(run.batch_size.unwrap_or(batch_size)) as u64;
+    let most_steps = epoch.clamp(5000, 50_000);
+    let steps = if extent.changes { most_steps } else { (20 * epoch).clamp(300, most_steps) };
+    run.plan(TrainingPlan { examples, batch_size, lr: 0.01, budget: Budget::Steps(steps) })
 }
 
-pub fn settings(arch: Arch, plan: &TrainingPlan) -> Settings {
+/// A run that `may_stop_early` averages its weights, which stands in for the decay of the rate that it would miss.
+pub fn settings(arch: Arch, plan: &TrainingPlan, may_stop_early: bool) -> Settings {
     if arch == Arch::SingleStack {
         return Settings::adam(plan.lr, [0.9, 0.999], Schedule::Constant);
     }
     let adam = Settings::adam(plan.lr, [0.9, 0.99], Schedule::Trapezoid { warm_up: 150, decay: 0.97 });
-    Settings { table_rate: 3.0, muon_rate: Some(1.0), decay: 0.05, clip: Some(1.0), ..adam }
+    let ema = may_stop_early.then_some(0.05);
+    Settings { table_rate: 3.0, muon_rate: Some(1.0), decay: 0.05, clip: Some(1.0), ema, ..adam }
 }
 
 /// Ordered values start as sinusoids, from half a cycle over the range up to one cycle in four values.

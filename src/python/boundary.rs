@@ -31,10 +31,19 @@ impl From<Error> for PyErr {
 pub fn detached<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     let outcome = py.detach(|| catch_unwind(AssertUnwindSafe(|| shim::isolated(work))));
     pool::trim();
-    Ok(outcome.unwrap_or_else(|panic| Err(panics::to_error(&*panic)))?)
+    let outcome = outcome.unwrap_or_else(|panic| Err(panics::to_error(&*panic)));
+    Ok(outcome.inspect_err(|_| pool::shrink(0))?)
 }
 
-/// As `detached`, for long work. Ten times a second, `report` gets the share done and Ctrl-C is checked.
+/// As `detached`, for work that may never come again, and so must not leave the pool much larger.
+pub fn detached_once<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    let before = pool::free_bytes();
+    let outcome = detached(py, work);
+    pool::shrink(before);
+    outcome
+}
+
+/// As `detached_once`, for long work. Ten times a second, `report` gets the share done and Ctrl-C is checked.
 pub fn with_progress<T: Send>(
     py: Python,
     report: Option<Py<PyAny>>,
@@ -46,7 +55,7 @@ pub fn with_progress<T: Send>(
     };
     let mut last = Instant::now();
     let mut raised = None;
-    let outcome = detached(py, || {
+    let outcome = detached_once(py, || {
         work(&mut |share| {
             if last.elapsed() >= Duration::from_millis(100) {
                 last = Instant::now();

@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tch::{Device, Kind, Tensor};
 
-use super::boundary::{Precision, detached};
+use super::boundary::{Precision, detached, detached_once};
 use super::checkpoint::Checkpoint;
 use super::models::conditions;
 use super::options::Typed;
@@ -19,7 +19,6 @@ use crate::error::{Result, ensure, ensure_within, invalid};
 use crate::model::{Model, Network};
 use crate::nn::params::{Params, Role, Source};
 use crate::nn::{self, Mode};
-use crate::pixelcnn::conditioning::Conditioning;
 use crate::pixelcnn::config::Condition;
 use crate::pixelcnn::{self, PixelCnn};
 use crate::random::{self, Purpose};
@@ -46,7 +45,9 @@ impl State<'_> {
         let mode = if self.training { Mode::training(precision) } else { Mode::evaluation(precision) };
         let is_grad_enabled = shim::is_grad_enabled();
         let tensors: BTreeMap<_, _> = self.tensors.into_iter().map(|(name, tensor)| (name, tensor.0)).collect();
-        detached(self.config.py(), move || {
+        // A training loop's next step needs the same memory again.
+        let call = if is_grad_enabled { detached } else { detached_once };
+        call(self.config.py(), move || {
             let _guard = (!is_grad_enabled).then(tch::no_grad_guard);
             let device = tensors.values().next().map_or(Device::Cpu, Tensor::device);
             work(&Model::<N>::new(config, Source::Stored(tensors), device)?.network, mode)
@@ -115,11 +116,12 @@ impl Functional {
         seed: Option<u64>,
     ) -> PyResult<PyTensor> {
         state.run(move |network: &PixelCnn, mode| {
-            network.config.check_images(&images.0)?;
+            let size = network.config.check_images(&images.0)?;
             let images = images.0.to_kind(Kind::Int64);
             let count = images.size()[0];
-            let conditioning: Conditioning =
-                network.conditioner.differentiable(&conditions(given), count, mode.precision)?;
+            let conditions = conditions(given);
+            network.conditioner.check(&conditions, count, size)?;
+            let conditioning = network.conditioner.differentiable(&conditions, count, mode.precision)?;
             let noise = seed.and_then(|seed| network.dropout_noise(count, &mut random::stream(seed, Purpose::Step, 0)));
             let noise = noise.map(|noise| noise.to_device(images.device()));
             Ok(PyTensor(match output.0 {

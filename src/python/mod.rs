@@ -17,6 +17,12 @@ fn use_kernels(is_on: bool) {
     crate::nn::USES_KERNELS.store(is_on, std::sync::atomic::Ordering::Relaxed);
 }
 
+/// Hands back the memory that training steps have been reusing.
+#[pyfunction]
+fn release_memory() {
+    crate::backend::pool::shrink(0);
+}
+
 /// Every CUDA kernel's machine code for a compute capability, with the compiler's report.
 #[pyfunction]
 fn compile_kernels(py: Python, capability: i32) -> PyResult<Vec<(Vec<u8>, String)>> {
@@ -31,6 +37,7 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("CPU_HAS_BF16", crate::backend::simd::InstructionSet::best(tch::Kind::BFloat16).is_some())?;
     module.add_function(wrap_pyfunction!(use_kernels, module)?)?;
+    module.add_function(wrap_pyfunction!(release_memory, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<functional::Functional>()?;

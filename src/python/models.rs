@@ -10,7 +10,7 @@ use super::checkpoint::Checkpoint;
 use super::options::{Plain, Typed};
 use super::recorder::recorder;
 use super::tensors::PyTensor;
-use super::training::GivenColumn;
+use super::training::{GivenColumn, RunOptions};
 use crate::error::Result;
 use crate::features::FeatureNetwork;
 use crate::model::Model;
@@ -84,6 +84,16 @@ impl PixelCnn {
     #[staticmethod]
     fn check_options(_options: Typed<pixelcnn::recipe::Options>) {}
 
+    /// How often a run with these options sees each example.
+    #[staticmethod]
+    fn planned_epochs(
+        options: Typed<pixelcnn::recipe::Options>,
+        extent: Typed<pixelcnn::recipe::Extent>,
+        run: Typed<RunOptions>,
+    ) -> f64 {
+        options.0.epochs(extent.0, &run.0.into())
+    }
+
     /// `known` is images, and the mask of the values to keep.
     #[pyo3(signature = (request, *, given=None, known=None, graphs=None, report=None))]
     fn sample(
@@ -116,7 +126,7 @@ impl PixelCnn {
         py: Python,
         images: PyTensor,
         given: Option<GivenColumn>,
-        detail: Typed<pixelcnn::Detail>,
+        detail: Typed<pixelcnn::score::Detail>,
         report: Option<Py<PyAny>>,
     ) -> PyResult<PyTensor> {
         with_progress(py, report, move |progress| {
@@ -180,6 +190,18 @@ impl TextEncoder {
     #[staticmethod]
     fn arch_for(options: Typed<text::objective::Options>) -> Plain {
         Plain::of(&options.0.arch())
+    }
+
+    /// How often a run with these options sees each of its `examples`.
+    #[staticmethod]
+    fn planned_epochs(options: Typed<text::objective::Options>, examples: usize, run: Typed<RunOptions>) -> f64 {
+        options.0.epochs(examples, &run.0.into())
+    }
+
+    /// Refuses a caption that no encoder takes.
+    #[staticmethod]
+    fn check_lengths(captions: Vec<String>) -> PyResult<()> {
+        Ok(captions.iter().try_for_each(|caption| text::check_length(caption))?)
     }
 
     /// Of all the words of `captions`.

@@ -28,7 +28,7 @@ use crate::train::{self, Budget, Column, Dataset, Job, Objective, Run, Shard};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct RunOptions {
+pub struct RunOptions {
     seed: u64,
     cuda: Option<usize>,
     precision: Precision,
@@ -37,11 +37,17 @@ struct RunOptions {
     budget: Option<Budget>,
     #[serde(default)]
     shard: Shard,
+    #[serde(default)]
+    may_stop_early: bool,
+    #[serde(default)]
+    rereads: bool,
 }
 
 impl From<RunOptions> for Run {
-    fn from(RunOptions { seed, cuda, precision, batch_size, lr, budget, shard }: RunOptions) -> Self {
-        Self { seed, device: device(cuda), precision: precision.into(), batch_size, lr, budget, shard }
+    fn from(options: RunOptions) -> Self {
+        let RunOptions { seed, cuda, precision, batch_size, lr, budget, shard, may_stop_early, rereads } = options;
+        let precision = precision.into();
+        Self { seed, device: device(cuda), precision, batch_size, lr, budget, shard, may_stop_early, rereads }
     }
 }
 
@@ -59,6 +65,10 @@ impl From<GivenColumn> for Column {
             GivenColumn::Texts(texts) => Self::Texts(texts),
         }
     }
+}
+
+fn dataset(columns: BTreeMap<String, Option<GivenColumn>>) -> Dataset {
+    Dataset(columns.into_iter().filter_map(|(name, column)| Some((name, column?.into()))).collect())
 }
 
 #[pyclass(frozen)]
@@ -86,10 +96,9 @@ impl Trainer {
         encoder: Option<&Checkpoint>,
         features: Option<&Checkpoint>,
     ) -> PyResult<Self> {
-        let columns = data.into_iter().filter_map(|(name, column)| Some((name, column?.into())));
         let [start, encoder, features] =
             detached(options.py(), || Ok([start, encoder, features].map(|given| given.map(Checkpoint::shared))))?;
-        let job = Job { run: run.0.into(), data: Dataset(columns.collect()), start, encoder, features };
+        let job = Job { run: run.0.into(), data: dataset(data), start, encoder, features };
         match kind {
             PixelCnn::KIND => build(Likelihood::new, options, job),
             Autoencoder::KIND => build(Reconstruction::new, options, job),
@@ -113,6 +122,20 @@ impl Trainer {
             self.0.lock().record_with(recorder(graphs));
             Ok(())
         })
+    }
+
+    /// The next step's number, and the indices of this process's examples in it.
+    fn next_batch(&self, py: Python) -> PyResult<(u64, PyTensor)> {
+        py.detach(|| {
+            let (step, batch) = self.0.lock().next_batch();
+            Ok((step, PyTensor(batch)))
+        })
+    }
+
+    /// Has the next step train on `data`, a new reading of the examples of `next_batch`.
+    fn feed(&self, py: Python, data: BTreeMap<String, Option<GivenColumn>>) -> PyResult<()> {
+        let fresh = dataset(data);
+        detached(py, move || self.0.lock().feed(&fresh))
     }
 
     fn step(&self, py: Python, spent: f64) -> PyResult<()> {

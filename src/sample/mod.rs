@@ -124,8 +124,8 @@ impl Sampler {
             "sampling one image would cache {} GiB; the limit is 4: use fewer layers or channels, or smaller images",
             plan.state_size() >> 28
         );
-        model.conditioner.check(request.conditions, count)?;
-        request.known.map_or(Ok(()), |(images, _)| model.config.check_images(images))?;
+        model.conditioner.check(request.conditions, count, model.config.size())?;
+        request.known.map_or(Ok(()), |(images, _)| model.config.check_images_of_own_size(images))?;
         let full = [count, shape[0], shape[1], shape[2]];
         let known = request.known.map(|(images, mask)| (images.expand(full, false), mask.expand(full, false)));
         let batch = |images: Range<i64>| {

@@ -25,8 +25,11 @@ fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
             Condition::Classes { labels: vec![0.into(), 1.into()] },
             Conditions::Values(random::integers(rng, IMAGES, 2)),
         ),
-        2 => (Condition::Vector { size: 5 }, Conditions::Values(random::normal(rng, &[IMAGES, 5]))),
-        _ => (Condition::Map { channels: 2 }, Conditions::Values(random::normal(rng, &[IMAGES, height, width, 2]))),
+        2 => (Condition::Vector { size: 5, units: None }, Conditions::Values(random::normal(rng, &[IMAGES, 5]))),
+        _ => (
+            Condition::Map { channels: 2, units: None, categories: None, labels: Vec::new() },
+            Conditions::Values(random::normal(rng, &[IMAGES, height, width, 2])),
+        ),
     };
     let levels = *[2, 5, 256, 300].choose(rng).unwrap();
     let config = Config {
@@ -46,6 +49,7 @@ fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
         dropout: 0.0,
         spatial: condition.vector_size().is_some() && rng.random(),
         condition,
+        preparation: None,
     };
     let model = Model::<PixelCnn>::new(config, Source::Seed(case), Device::Cpu).unwrap();
     // Weights that start at zero or one would hide mistakes.

@@ -22,7 +22,7 @@ use crate::optim::Optimiser;
 use crate::random::{self, Purpose, Stream};
 use crate::text::captions::Ownership;
 use crate::train::images::Examples;
-use crate::train::{Job, Objective, Recipe, Run, Step, TrainingPlan};
+use crate::train::{Dataset, Job, Objective, Recipe, Run, Step, TrainingPlan};
 
 /// Real images whose features set the scale of a projected discriminator's inputs.
 const CALIBRATION_IMAGES: i64 = 32;
@@ -113,8 +113,8 @@ impl Adversarial {
 
     /// The standardised embeddings of `random_prompts`, and one image for each view.
     fn generate(&self, generator: &Generator, inputs: &Inputs, mode: Mode) -> (Option<Tensor>, Drawn) {
-        let embeddings =
-            self.conditions.as_ref().and_then(|(all, _)| generator.standardised(&all.rows(&inputs["captions"])));
+        let rows = |(all, _): &(Examples, _)| all.rows_unless(inputs.get("fresh conditions"), &inputs["captions"]);
+        let embeddings = self.conditions.as_ref().map(rows).and_then(|rows| generator.standardised(&rows));
         let stages = Stages {
             wanted: self.views[0].stage..=self.views[self.views.len() - 1].stage,
             corners: &inputs.get("corners").map(|corners| corners.unbind(0)).unwrap_or_default(),
@@ -213,9 +213,22 @@ impl Objective for Adversarial {
         inputs
     }
 
+    fn fresh_inputs(&self, fresh: &Dataset, rng: &mut Stream) -> Result<Inputs> {
+        let images = fresh.images()?;
+        check_images(images, &self.model.config)?;
+        let mut inputs = Inputs::from([("fresh images", self.images.alike(images)?)]);
+        if let Some(values) = fresh.tensor("conditions") {
+            self.model.config.text.check(Some(values))?;
+            let ownership = Ownership::new(&fresh.counts()?, images.size()[0], values.size()[0] as usize)?;
+            inputs
+                .insert("fresh conditions", values.index_select(0, &Tensor::from_slice(&ownership.pick_for_all(rng))));
+        }
+        Ok(inputs)
+    }
+
     fn step(&mut self, step: &mut Step) {
         let Step { inputs, precision, .. } = *step;
-        let photographs = self.images.rows(&inputs["images"]);
+        let photographs = self.images.rows_unless(inputs.get("fresh images"), &inputs["images"]);
         let crops = self.views.iter().zip(inputs["crops"].unbind(0));
         let real_images: Vec<Tensor> = crops.map(|(view, crops)| view.real(&photographs, &crops, precision)).collect();
         let (embeddings, drawn) = self.generate(&self.model.network, inputs, Mode::training(precision));

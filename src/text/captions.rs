@@ -26,6 +26,11 @@ impl Ownership {
         Ok(Self { starts: std::iter::once(0).chain(ends).collect() })
     }
 
+    /// One random caption of every image.
+    pub fn pick_for_all(&self, rng: &mut Stream) -> Vec<i64> {
+        self.pick(&Tensor::arange(self.starts.len() as i64 - 1, tch::kind::INT64_CPU), rng)
+    }
+
     /// One random caption of each image in `batch`.
     pub fn pick(&self, batch: &Tensor, rng: &mut Stream) -> Vec<i64> {
         values::<i64>(batch)

@@ -16,7 +16,7 @@ use crate::nn;
 use crate::nn::params::{Init, Role, Scope, Source};
 use bag::Bag;
 use convolutional::Convolutional;
-pub use vocabulary::Vocabulary;
+pub use vocabulary::{Vocabulary, check_length};
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]

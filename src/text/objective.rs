@@ -21,7 +21,7 @@ use crate::nn::{self, pyramid::Downsampler};
 use crate::optim::{Optimiser, Schedule, Settings};
 use crate::random::Stream;
 use crate::train::images::{Examples, crop_and_flip, scaled};
-use crate::train::{Budget, Job, Objective, Recipe, Run, Step, TrainingPlan, refuse_changes};
+use crate::train::{Budget, Dataset, Job, Objective, Recipe, Run, Step, TrainingPlan, refuse_changes};
 
 /// The least share of its words that a shortened caption keeps, on average.
 const LEAST_KEPT: f64 = 0.3;
@@ -53,7 +53,8 @@ impl ImageEncoder {
     }
 
     fn forward(&self, step: &Step) -> Tensor {
-        let images = crop_and_flip(&self.images.rows(&step.inputs["images"]), self.crop, &step.inputs["crops"]);
+        let images = self.images.rows_unless(step.inputs.get("fresh images"), &step.inputs["images"]);
+        let images = crop_and_flip(&images, self.crop, &step.inputs["crops"]);
         self.network.forward(&scaled(&images, 256, step.precision)).to_kind(Kind::Float)
     }
 }
@@ -78,6 +79,12 @@ impl Options {
         self.arch.unwrap_or(if is_bag_enough { Arch::BagOfBigrams } else { Arch::CharCnnRnn })
     }
 
+    /// How often a run sees each of its `examples`, at a nominal rate.
+    pub fn epochs(&self, examples: usize, run: &Run) -> f64 {
+        const EXAMPLES_A_MINUTE: f64 = 4e5;
+        plan(self.arch(), self.recipe.unwrap_or_default(), examples, run).epochs(examples as f64 / EXAMPLES_A_MINUTE)
+    }
+
     fn config(&self, captions: &[String]) -> Result<Config> {
         let arch = self.arch();
         let (widths, size) = match (arch, self.recipe.unwrap_or_default()) {
@@ -90,7 +97,25 @@ impl Options {
     }
 }
 
+fn plan(arch: Arch, recipe: Recipe, examples: usize, run: &Run) -> TrainingPlan {
+    let (batch_size, lr, steps) = match (arch, recipe) {
+        (Arch::BagOfBigrams, _) => (256, 6e-3, 1200),
+        (_, Recipe::Fast) => (64, 4e-3, 3000),
+        (_, Recipe::Paper) => (40, 7e-4, 20_000),
+    };
+    run.plan(TrainingPlan { examples, batch_size, lr, budget: Budget::Steps(steps) })
+}
+
 impl JointEmbedding {
+    /// One caption of each image from `pick`, and for a bag a second, shortened one.
+    fn tokens(&self, all: &[Vec<i64>], pick: impl Fn(&mut Stream) -> Vec<i64>, rng: &mut Stream) -> Tensor {
+        let mut captions: Vec<Vec<i64>> = pick(rng).into_iter().map(|at| all[at as usize].clone()).collect();
+        if self.image_encoder.is_none() {
+            captions.extend(pick(rng).into_iter().map(|at| shortened(&all[at as usize], rng)));
+        }
+        self.model.network.padded(&captions.iter().map(Vec::as_slice).collect::<Vec<_>>())
+    }
+
     /// The images are small, about 38 pixels a side, and the column "conditions" holds their captions.
     pub fn new(options: Options, job: &Job) -> Result<Self> {
         let Job { run, data, start, .. } = job;
@@ -108,11 +133,7 @@ impl JointEmbedding {
         let is_bag = model.config.arch == Arch::BagOfBigrams;
         let recipe = if is_bag { Recipe::Fast } else { options.recipe.unwrap_or_default() };
         let image_encoder = (!is_bag).then(|| ImageEncoder::new(images, model.config.size, run)).transpose()?;
-        let plan = run.plan(match recipe {
-            Recipe::Fast if is_bag => TrainingPlan { examples, batch_size: 256, lr: 6e-3, budget: Budget::Steps(1200) },
-            Recipe::Fast => TrainingPlan { examples, batch_size: 64, lr: 4e-3, budget: Budget::Steps(3000) },
-            Recipe::Paper => TrainingPlan { examples, batch_size: 40, lr: 7e-4, budget: Budget::Steps(20_000) },
-        });
+        let plan = plan(model.config.arch, recipe, examples, run);
         let schedule = Schedule::Trapezoid { warm_up: 50, decay: 0.9 };
         let settings = Settings { decay: 0.05, clip: Some(1.0), ..Settings::adam(plan.lr, [0.9, 0.99], schedule) };
         let image_params = image_encoder.iter().flat_map(|encoder| &encoder.params.entries);
@@ -159,14 +180,19 @@ impl Objective for JointEmbedding {
             inputs.insert("crops", images.random_crops(batch.size()[0], *crop, flip, rng));
             inputs.insert("images", images.pick(batch));
         }
-        let pick = |rng: &mut Stream| self.ownership.pick(batch, rng).into_iter().map(|at| &self.captions[at as usize]);
-        let mut captions: Vec<Vec<i64>> = pick(rng).cloned().collect();
-        if self.image_encoder.is_none() {
-            captions.extend(pick(rng).map(|words| shortened(words, rng)));
-        }
-        let captions: Vec<&[i64]> = captions.iter().map(Vec::as_slice).collect();
-        inputs.insert("tokens", self.model.network.padded(&captions));
+        inputs.insert("tokens", self.tokens(&self.captions, |rng| self.ownership.pick(batch, rng), rng));
         inputs
+    }
+
+    fn fresh_inputs(&self, fresh: &Dataset, rng: &mut Stream) -> Result<Inputs> {
+        let images = fresh.images()?;
+        let captions = self.model.network.encode(fresh.texts("conditions").unwrap_or_default())?;
+        let ownership = Ownership::new(&fresh.counts()?, images.size()[0], captions.len())?;
+        let mut inputs = Inputs::from([("tokens", self.tokens(&captions, |rng| ownership.pick_for_all(rng), rng))]);
+        if let Some(encoder) = &self.image_encoder {
+            inputs.insert("fresh images", encoder.images.alike(images)?);
+        }
+        Ok(inputs)
     }
 
     fn step(&mut self, step: &mut Step) {

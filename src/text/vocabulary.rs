@@ -12,6 +12,8 @@ use crate::error::{Result, ensure};
 pub const MOST_CHARACTERS: usize = 2000;
 /// Only the commonest words are kept.
 const MOST_WORDS: usize = 50_000;
+/// From this many words on, one that occurs once is left out: it is a slip, or too rare to mean anything.
+const LARGE_CORPUS: usize = 200_000;
 
 /// Token 0 is padding, and token 1 is anything unknown.
 pub const SPECIAL_TOKENS: i64 = 2;
@@ -55,15 +57,16 @@ fn normalised(caption: &str) -> String {
     caption.nfkc().collect::<String>().to_lowercase().unicode_words().collect::<Vec<_>>().join(" ")
 }
 
-fn commonest_first<T: Ord + std::hash::Hash>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+/// The items that occur at least `least` times.
+fn commonest_first<T: Ord + std::hash::Hash>(items: impl Iterator<Item = T>, least: i64) -> impl Iterator<Item = T> {
     let mut counts = HashMap::new();
     items.for_each(|item| *counts.entry(item).or_insert(0i64) -= 1);
     let mut ranked: Vec<(i64, T)> = counts.into_iter().map(|(item, count)| (count, item)).collect();
     ranked.sort();
-    ranked.into_iter().map(|(_, item)| item)
+    ranked.into_iter().take_while(move |(count, _)| -count >= least).map(|(_, item)| item)
 }
 
-fn check_length(caption: &str) -> Result<()> {
+pub fn check_length(caption: &str) -> Result<()> {
     ensure!(
         caption.chars().nth(MOST_CHARACTERS).is_none(),
         "the caption that starts {:?} is over {MOST_CHARACTERS} characters long; shorten it",
@@ -80,12 +83,11 @@ impl Vocabulary {
     pub fn of(captions: &[String]) -> Result<Self> {
         captions.iter().try_for_each(|caption| check_length(caption))?;
         let texts: Vec<String> = captions.iter().map(|caption| normalised(caption)).collect();
-        let words: Vec<String> = commonest_first(texts.iter().flat_map(|text| text.split_whitespace()))
-            .take(MOST_WORDS)
-            .map(String::from)
-            .collect();
+        let all_words = || texts.iter().flat_map(|text| text.split_whitespace());
+        let least = if all_words().count() >= LARGE_CORPUS { 2 } else { 1 };
+        let words: Vec<String> = commonest_first(all_words(), least).take(MOST_WORDS).map(String::from).collect();
         ensure!(!words.is_empty(), "the captions hold no words");
-        Ok(Lists { characters: commonest_first(texts.iter().flat_map(|text| text.chars())).collect(), words }.into())
+        Ok(Lists { characters: commonest_first(texts.iter().flat_map(|text| text.chars()), 1).collect(), words }.into())
     }
 
     /// This vocabulary, followed by the new words and characters of `captions`. Every token keeps its number.

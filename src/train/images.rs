@@ -2,6 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
+use crate::error::{Result, ensure};
 use crate::random::{self, Stream};
 use crate::{kernels, nn};
 
@@ -32,6 +33,18 @@ impl Examples {
     /// The rows, from what `pick` gave, once that is on the device.
     pub fn rows(&self, picked: &Tensor) -> Tensor {
         if self.rows.device() == self.device { self.rows.index_select(0, picked) } else { picked.shallow_clone() }
+    }
+
+    /// As `rows`, unless they were read afresh.
+    pub fn rows_unless(&self, fresh: Option<&Tensor>, picked: &Tensor) -> Tensor {
+        fresh.map_or_else(|| self.rows(picked), Tensor::shallow_clone)
+    }
+
+    /// Checks that rows which were read afresh can stand in for these.
+    pub fn alike(&self, fresh: &Tensor) -> Result<Tensor> {
+        let [own, now] = [&self.rows, fresh].map(|rows| rows.size()[1..].to_vec());
+        ensure!(own == now, "the Dataset's items had shape {own:?} when first read, and now have {now:?}");
+        Ok(fresh.to_kind(self.rows.kind()))
     }
 
     /// A random crop of `size` for each of `count` images, of which `flip` mirrors half: `[3, count, 1]` on the CPU.

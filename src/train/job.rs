@@ -62,6 +62,10 @@ pub struct Run {
     pub lr: Option<f64>,
     pub budget: Option<Budget>,
     pub shard: Shard,
+    /// Whether the loop stops the run once held-out examples get worse.
+    pub may_stop_early: bool,
+    /// Whether each batch is read afresh. See `Trainer::feed`.
+    pub rereads: bool,
 }
 
 /// This process's place among those that share each batch.
@@ -102,6 +106,17 @@ pub struct TrainingPlan {
     pub batch_size: usize,
     pub lr: f64,
     pub budget: Budget,
+}
+
+impl TrainingPlan {
+    /// Of the whole budget, where one takes `minutes`.
+    pub fn epochs(&self, minutes: f64) -> f64 {
+        match self.budget {
+            Budget::Epochs(epochs) => epochs,
+            Budget::Steps(steps) => steps as f64 * self.batch_size as f64 / self.examples as f64,
+            Budget::Minutes(budget) => budget / minutes,
+        }
+    }
 }
 
 impl Run {

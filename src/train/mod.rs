@@ -28,6 +28,8 @@ pub trait Objective: Send {
     fn resolved_options(&self) -> Result<Value>;
     /// The host's part of a step: all that is random about a `[B]` batch of examples' indices, on the CPU.
     fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs;
+    /// What stands in for the stored examples of a batch, whose columns `fresh` holds as they read now.
+    fn fresh_inputs(&self, fresh: &Dataset, rng: &mut Stream) -> Result<Inputs>;
     /// The device's part: computes each loss from `step.inputs`, and hands it to `step.minimise`. It keeps the rules
     /// of `backend::replay`.
     fn step(&mut self, step: &mut Step);
@@ -88,6 +90,8 @@ pub struct Trainer {
     totals: BTreeMap<&'static str, Tensor>,
     logged: u32,
     replay: Replay,
+    /// For the next step, from `feed`.
+    fresh: Inputs,
 }
 
 impl Trainer {
@@ -95,7 +99,8 @@ impl Trainer {
         let TrainingPlan { examples, batch_size, .. } = objective.plan();
         let batches = Batches::new(examples, batch_size, run.seed);
         let replay = Replay::new(run.device, None);
-        Self { objective: Box::new(objective), run, batches, steps: 0, totals: BTreeMap::new(), logged: 0, replay }
+        let objective = Box::new(objective);
+        Self { objective, run, batches, steps: 0, totals: BTreeMap::new(), logged: 0, replay, fresh: Inputs::new() }
     }
 
     /// Has `step` run as a graph from now on.
@@ -159,17 +164,31 @@ impl Trainer {
         self.next_inputs()
     }
 
+    /// The next step's number, and the indices of this process's examples in it.
+    pub fn next_batch(&mut self) -> (u64, Tensor) {
+        let rows = self.own_rows();
+        (self.steps, self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64))
+    }
+
+    /// Has the next step train on `fresh`, a new reading of the examples of `next_batch`.
+    pub fn feed(&mut self, fresh: &Dataset) -> Result<()> {
+        self.fresh = self.objective.fresh_inputs(fresh, &mut self.stream(Purpose::Rereading))?;
+        Ok(())
+    }
+
+    fn stream(&self, purpose: Purpose) -> Stream {
+        let mut rng = random::stream(self.run.seed, purpose, self.steps);
+        rng.set_stream(self.run.shard.rank as u64);
+        rng
+    }
+
     /// All that is random about the next step.
     pub fn next_inputs(&mut self) -> Inputs {
-        let rows = self.own_rows();
-        let mut rng = random::stream(self.run.seed, Purpose::Step, self.steps);
-        rng.set_stream(self.run.shard.rank as u64);
-        let batch = self.batches.at(self.steps).narrow(0, rows.start as i64, rows.len() as i64);
-        self.objective
-            .random_inputs(&batch, &mut rng)
-            .into_iter()
-            .chain([("step", Tensor::from(self.steps as f32))])
-            .collect()
+        let (step, batch) = self.next_batch();
+        let mut inputs = self.objective.random_inputs(&batch, &mut self.stream(Purpose::Step));
+        inputs.insert("step", Tensor::from(step as f32));
+        inputs.append(&mut self.fresh);
+        inputs
     }
 
     /// A step that is never a graph.

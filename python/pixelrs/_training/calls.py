@@ -57,9 +57,11 @@ def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
     chosen = (
         name for name in stored.keys() - {"size", "text_encoder"} if stored[name] not in (None, defaults.get(name))
     )
-    phases = {}
+    phases: dict[str, Any] = {}
     if stored.get("model") == "stackgan" and stored.get("recipe") == "fast" and stored.get("budget") is None:
         phases = {name: {"budget": {"steps": 40_000}} for name in ("stage-1", "")}
+    if stored.get("model") in ("pixelcnn", "autoencoder") and stored.get("budget") is None:
+        phases = {"": {"budget": {"epochs": 25.0} if stored.get("arch") == "single-stack" else {"steps": 5000}}}
     return own_defaults | stored | {RUN_FOLDER_KEY: FORMAT_VERSION, "given": sorted(chosen), "phases": phases}
 
 
@@ -81,5 +83,4 @@ def differences(stored: dict[str, Any], call: dict[str, Any], left_open: Collect
             found[name] = f"{name} was {before!r} and is now {now!r}"
     if "model" in found:
         return [found["model"]]
-    hints = ["the data differs if its files changed, or if a Dataset has unseeded random transforms"]
-    return [*found.values(), *(hints if "data" in found else [])]
+    return list(found.values())

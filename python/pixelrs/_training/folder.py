@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from .._arguments import to_json
 from .._model import Model
 from ..data import Data
+from ..data.ragged import is_ragged
 from ..data.tree import RUN_FOLDER_KEY
 from .calls import CONFIG_FILE, FORMAT_VERSION, differences, read_call
 from .process_group import require_same_call
@@ -32,7 +33,8 @@ def fingerprint(*values: Any) -> str:
     for value in values:
         if isinstance(value, Data):
             # Without the names: the same images in another folder are the same data.
-            value = fingerprint(value.images, value.labels, value.captions, value.embeddings)
+            images = list(value.images) if is_ragged(value.images) else value.images
+            value = fingerprint(images, value.labels, value.captions, value.embeddings)
         elif isinstance(value, Model):
             value = fingerprint(value.config, *value._arrays().values())
         elif isinstance(value, tuple) or (isinstance(value, list) and value and hasattr(value[0], "__array__")):

@@ -5,7 +5,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar, cast
@@ -17,6 +17,7 @@ from .._model import MODEL_FILE, Metrics, Model, read_checkpoint, summary
 from ..images import Images
 from . import reports
 from .data_parallel import SharedTrainer
+from .feeding import FedTrainer
 from .folder import FINISHED_FILE, LATEST_FILE, STATE_FILE, write_text
 from .phase import Phase
 from .run import Run
@@ -26,6 +27,9 @@ M = TypeVar("M", bound=Model)
 
 _LOGS = 100  # in one budget
 _VALIDATIONS = 10  # in one budget
+_FIRST_EARLY_VALIDATION = 40  # a step
+_EARLY_VALIDATION_RATIO = 1.2  # of the steps at two in a row
+_CLEARLY_WORSE = 1.01  # times the best score
 _MOST_LOGS = 1000  # this and the next keep the folder of a long run small
 _MOST_PREVIEWS = 20
 _SAVE_SECONDS = 60.0
@@ -44,6 +48,7 @@ class Task(Generic[M]):
     validate: Callable[[M], Metrics] | None = None
     score: str | None = None  # the validation metric that the best model has least of
     fault: Callable[[M], str | None] | None = None  # says what is wrong with a model that should not be kept
+    may_stop_early: bool = False
 
 
 @dataclass
@@ -73,7 +78,10 @@ def fit(task: Task[M], phase: Phase[M]) -> M:
     """Trains until the budget is spent, and returns the best model. A saved state of the phase is resumed."""
     run = phase.run
     folder = functools.partial(phase.claim, task.trainer)
-    with StopSignals() as signals:
+    trainer = cast(native.Trainer, FedTrainer(task.trainer, phase.feed)) if phase.feed else task.trainer
+    task = replace(task, trainer=trainer, may_stop_early=phase.may_stop_early)
+    with StopSignals() as signals, ExitStack() as cleanup:
+        cleanup.callback(native.release_memory)
         if run.group is None:
             task.trainer.record_with(_graphs.recorder_for(run.cuda))
             model = _fit_in(folder(), task, run, signals, run.cuda)
@@ -104,7 +112,8 @@ def _fit_in(folder: Path, task: Task[M], run: Run, signals: StopSignals, cuda: i
 
 
 class _Loop(Generic[M]):
-    """Only validations choose the model. They fall at fixed shares of the budget, so a resumed run chooses the same."""
+    """Only validations choose the model. They fall at fixed steps and shares of the budget, so a resumed run chooses
+    the same."""
 
     signals: StopSignals
 
@@ -131,6 +140,18 @@ class _Loop(Generic[M]):
     def spent(self) -> float:
         return float((self.record.step if self.unit == "steps" else self.record.seconds / 60) / self.amount)
 
+    def is_over(self) -> bool:
+        return self.spent() >= 1 or (self.task.may_stop_early and self.has_overfitted())
+
+    def has_overfitted(self) -> bool:
+        """Whether the run has gone on for as long again since its best validation, and the last two are worse."""
+        name = f"validation_{self.task.score}"
+        rows = [row for row in self.record.history if name in row]
+        best = min(rows, key=lambda row: row[name], default=None)
+        if best is None or rows[-1]["step"] < 2 * max(best["step"], _FIRST_EARLY_VALIDATION):
+            return False
+        return all(row[name] > _CLEARLY_WORSE * best[name] for row in rows[-2:])
+
     def spent_of_call(self) -> float:
         return sum(self.run.finished_shares) + self.run.call_share * min(self.spent(), 1.0)
 
@@ -138,7 +159,7 @@ class _Loop(Generic[M]):
         self.signals = signals
         record = self.record
         with self.showing_progress() as show:
-            while record.is_validation_due or self.spent() < 1:
+            while record.is_validation_due or not self.is_over():
                 if not record.is_validation_due:
                     self.train_until_saved(show)
                 # All that follows can be redone from the saved state, so a signal need not wait for it.
@@ -147,7 +168,7 @@ class _Loop(Generic[M]):
                     if record.is_validation_due:
                         show(self.validate(model))
                         self.call_back()
-                    if self.spent() >= 1 or self.is_report_due():
+                    if self.is_over() or self.is_report_due():
                         self.report(model)
         self.finish()
 
@@ -186,7 +207,8 @@ class _Loop(Generic[M]):
             record.step += 1
             record.seconds = time.monotonic() - self.origin
             spent = self.spent()
-            record.is_validation_due = spent >= 1 or (_crosses(before, spent, _VALIDATIONS) and self.wants_validation())
+            is_validation = _crosses(before, spent, _VALIDATIONS) or self.is_early_validation()
+            record.is_validation_due = spent >= 1 or (is_validation and self.wants_validation())
             is_signalled = self.signals.is_pending or self.signals.is_pending_elsewhere
             is_save = record.is_validation_due or is_signalled or self.is_report_due()
             is_log = record.is_validation_due or _crosses(before, spent, _LOGS)
@@ -213,6 +235,15 @@ class _Loop(Generic[M]):
             raise MemoryError(
                 f"a batch of {self.batch_size} does not fit in memory: {advice}, with another out"
             ) from error
+
+    def is_early_validation(self) -> bool:
+        """A small set may be learned by heart long before a tenth of the budget is spent."""
+        step = self.record.step
+        if not self.task.score or step < _FIRST_EARLY_VALIDATION or step * self.epochs_a_step < 2:
+            return False
+        is_sooner = self.spent() * (_EARLY_VALIDATION_RATIO - 1) < 1 / _VALIDATIONS
+        before, now = (int(math.log(each, _EARLY_VALIDATION_RATIO)) for each in (step - 1, step))
+        return is_sooner and now > before
 
     def wants_validation(self) -> bool:
         if self.unit == "minutes" and time.monotonic() < self.no_validation_before:
@@ -289,10 +320,10 @@ class _Loop(Generic[M]):
         return not fault
 
     def report(self, model: M) -> None:
-        if self.spent() < 1:
+        if not self.is_over():
             self.check_health(model)  # to warn of a collapse well before the next validation
         began = time.monotonic()
-        if self.task.preview and (self.spent() >= 1 or began >= self.no_preview_before):
+        if self.task.preview and (self.is_over() or began >= self.no_preview_before):
             percent = math.ceil(min(self.spent(), 1) * _MOST_PREVIEWS) * 100 // _MOST_PREVIEWS
             with reports.optional("a picture of samples"):
                 self.task.preview(model).save(self.folder / "samples" / f"{percent:03}-percent.png")

@@ -24,7 +24,11 @@ class RunOptions(TypedDict, total=False):
     batch_size: Annotated[int | None, Option("Images in one step.")]
     lr: Annotated[float | None, Option("The peak learning rate.")]
     validation: Annotated[
-        object, Option("A share of the data, other data, or `(data, condition)`. The best model on it is returned.")
+        object,
+        Option(
+            "A share of the data, other data, or `(data, condition)`. The best model on it is returned. By default, a "
+            "run of four epochs or more holds some out, and stops once they get worse. False trains on all, to the end."
+        ),
     ]
     seed: Annotated[int, Option("Fixes the first weights, the order of the data and all noise.", 0)]
     device: Annotated[Device, Option('"auto", "cpu", "cuda" or "cuda:N".', "auto")]

@@ -1,7 +1,7 @@
 """The training of one network within a call: its text encoder, a first stage, or the model itself."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
@@ -14,6 +14,7 @@ from .run import Run
 
 M = TypeVar("M", bound=Model)
 Columns = Mapping[str, Array | list[str] | None]
+Feed = Callable[[Array, int, int], Columns]  # a new reading of some training examples, for a step and its epoch
 
 _PLANNED = ("batch_size", "lr", "budget")
 
@@ -26,6 +27,8 @@ class Phase(Generic[M]):
     run: Run
     options: dict[str, Any]  # Rust's. What is None, the recipe chooses
     start: M | None
+    may_stop_early: bool = False
+    feed: Feed | None = None
 
     def resumed(self) -> Self:
         """A phase that has begun keeps its network and what it resolved, whatever the recipe would choose now."""
@@ -47,7 +50,7 @@ class Phase(Generic[M]):
         """`more` are options that follow from the data."""
         return native.Trainer(
             self.kind.KIND,
-            run=self.run.for_rust(),
+            run=self.run.for_rust() | {"may_stop_early": self.may_stop_early, "rereads": self.feed is not None},
             options=self.options | more,
             data=dict(data),
             start=checkpoint_of(self.start),

@@ -1,47 +1,144 @@
-"""Splits off or reads the data that `validation` names."""
+"""A call's training and held-out examples: those that `validation` names, or else some that the run sets aside."""
 
 import os
-import warnings
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from ..data import Data, Source
+from ..data import Data
 from ..data.record import Array
-from ..data.spool import joined
+from ..data.rereading import Read, Rereader, seeded
+from ..data.rows import take
+from .folder import stored_call
+from .phase import Columns, Feed
+from .run import Run
 
-Examples = tuple[Data, Any]  # with a condition or captions of their own, or None
+T = TypeVar("T")
+
+_WATCHED_FROM_EPOCHS = 4.0
+_HELD_SHARE = 0.1
+_MOST_HELD = 500
+_LEAST_HELD_READINGS = 64  # of a Dataset whose items change
 
 
-def hold_out(examples: Examples, validation: Any, read: Callable[[Source], Data]) -> tuple[Examples, Examples | None]:
-    """`validation` is a share of the examples, other data, or a pair of other data and its condition."""
-    if validation is None:
-        return examples, None
-    if not isinstance(validation, Real):
+@dataclass(frozen=True)
+class Sets:
+    whole: Data
+    training: Data
+    held: Data | None = None
+    held_condition: Any = None  # from `validation=(data, condition)`
+    rows: tuple[Array, Array] | None = None  # of `training` and of `held`, where both are parts of `whole`
+    set_aside: int | None = None  # the count of examples, where the run itself holds them out
+    rereader: Rereader | None = None
+
+    @classmethod
+    def named_by(cls, validation: Any, data: Data, read: Read, rereader: Rereader | None = None) -> Self:
+        """`validation` is a share of the examples, other data, a pair of other data and its condition, or neither."""
+        sets = cls(data, data, rereader=rereader)
+        count = len(data.images)
+        if validation is None or validation is False:
+            return sets
+        if isinstance(validation, Real):
+            held = max(1, round(float(validation) * count)) if 0 < float(validation) < 1 else count
+            if held >= count:
+                raise ValueError(
+                    f"validation={validation} must be a share between 0 and 1 that leaves some of {count} images"
+                )
+            if rereader and not rereader.has_index:
+                raise ValueError("no share can be held out of a stream whose items change: pass other data")
+            return sets._without(_shuffled(count)[:held])
         is_pair = isinstance(validation, tuple) and len(validation) == 2
-        source, extra = validation if is_pair else (validation, None)
-        own, other = examples[0].images, (data := read(source)).images
-        if isinstance(source, str | os.PathLike) and own.shape == other.shape and all(map(np.array_equal, own, other)):
-            warnings.warn(f"{source} has no splits, so it is the training data: try validation=0.1", stacklevel=3)
-        return examples, (data, extra)
-    count = len(examples[0].images)
-    held = max(1, round(float(validation) * count)) if 0 < float(validation) < 1 else count
-    if held >= count:
-        raise ValueError(f"validation={validation} must be a share between 0 and 1 that leaves some of {count} images")
-    # Data often comes sorted by class. The split ignores the seed, so that runs can be compared.
-    order = np.random.default_rng(0).permutation(count)
-    return _subset(examples, np.sort(order[held:])), _subset(examples, np.sort(order[:held]))
+        source, condition = validation if is_pair else (validation, None)
+        with seeded(source):
+            other = read(source)
+        if isinstance(source, str | os.PathLike) and _are_equal(data.images, other.images):
+            raise ValueError(f"{source} has no splits, so it is the training data: try validation=0.1")
+        return replace(sets, held=other, held_condition=condition)
+
+    def watched(
+        self,
+        kind: str,
+        run: Run,
+        epochs: float,
+        *,
+        taught: Callable[[], Sequence[Collection[object]]] | None = None,
+        least: int = 1,
+    ) -> Self:
+        """Where `validation` is left open and the run will see each example for `epochs`, sets some aside.
+
+        Args:
+            taught: Gives each example's class or words. The last example of one is never held out.
+            least: Fewer than these would say nothing.
+        """
+        if run.validation is not None or (self.rereader and not self.rereader.has_index):
+            return self
+        total = len(self.whole.images)
+        wanted = min(int(total * _HELD_SHARE), _MOST_HELD) if epochs >= _WATCHED_FROM_EPOCHS else 0
+        if stored := stored_call(kind, run):
+            wanted = stored.get("held_out") or 0
+        rows = _dispensable(taught() if taught else [()] * total, wanted) if wanted else []
+        return self if len(rows) < least else replace(self._without(np.array(rows)), set_aside=len(rows))
+
+    def parts(self, values: T) -> tuple[T, T | None]:
+        """Of values for the whole set: those of the training examples, and those of any held out of it."""
+        return (values, None) if self.rows is None else (take(values, self.rows[0]), take(values, self.rows[1]))
+
+    def identified(self, values: T) -> T:
+        """The part of the whole set's values by which a run folder knows its call."""
+        return values if self.set_aside else self.parts(values)[0]
+
+    def inputs(self, held: object) -> dict[str, object]:
+        """The data, and `held` for its validation data, as a run folder knows them."""
+        if self.rereader and not self.rereader.is_reproducible:
+            sizes = [len(self.training.images), *self.whole.images[0].shape[2:]]
+            return {"data": sizes, "validation": None if self.rows else held}
+        return {"data": self.whole if self.set_aside else self.training, "validation": None if self.set_aside else held}
+
+    def feed(self, seed: int, columns: Callable[[Data], Columns]) -> Feed | None:
+        """What gives a trainer each batch afresh, if the examples change."""
+        rereader = self.rereader
+        if rereader is None:
+            return None
+
+        def feed(batch: Array, step: int, epoch: int) -> Columns:
+            rows = batch if self.rows is None else self.rows[0][batch]
+            return columns(rereader.rows(rows, seed=seed, step=step, epoch=epoch))
+
+        return feed
+
+    def _without(self, held: Array) -> Self:
+        kept = np.setdiff1d(np.arange(len(self.whole.images)), held)
+        held = np.sort(held)
+        if self.rereader:
+            held = np.tile(held, -(-_LEAST_HELD_READINGS // len(held)))
+        data = self.rereader.rows(held, seed=0, step=2**63, epoch=0) if self.rereader else take(self.whole, held)
+        return replace(self, training=take(self.whole, kept), held=data, rows=(kept, held))
 
 
-def _subset(examples: Examples, rows: Array) -> Examples:
-    return Data(*(_take(values, rows) for values in vars(examples[0]).values())), _take(examples[1], rows)
+def words_of(data: Data) -> list[set[str]]:
+    return [set(re.findall(r"\w+", " ".join(texts).casefold())) for texts in data.captions or []]
 
 
-def _take(values: Any, rows: Array) -> Any:
-    """A large array may be a memory map of more than memory holds, so its rows are spooled."""
-    if values is None or isinstance(values, list):
-        return values and [values[row] for row in rows]
-    flat = joined(values[row : row + 1].tobytes() for row in rows)
-    return flat.view(values.dtype).reshape(len(rows), *values.shape[1:])
+def _shuffled(count: int) -> Array:
+    """Data often comes sorted by class. The order ignores the seed, so that runs can be compared."""
+    return np.random.default_rng(0).permutation(count)
+
+
+def _dispensable(taught: Sequence[Collection[object]], most: int) -> list[int]:
+    """Stored runs depend on this choice."""
+    left = Counter(lesson for lessons in taught for lesson in lessons)
+    rows: list[int] = []
+    for row in _shuffled(len(taught)).tolist():
+        if len(rows) < most and all(left[lesson] > 1 for lesson in taught[row]):
+            rows.append(row)
+            left.subtract(taught[row])
+    return rows
+
+
+def _are_equal(images: Array, others: Array) -> bool:
+    return len(images) == len(others) and all(map(np.array_equal, images, others))

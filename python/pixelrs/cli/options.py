@@ -24,6 +24,8 @@ def _integers(text: str) -> list[int]:
 
 
 def _share_or_data(text: str) -> float | str:
+    if text == "none":
+        return False
     try:
         return text if Path(text).exists() else float(text)
     except ValueError:
@@ -51,7 +53,12 @@ def _condition(text: str) -> Any:
 _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
     "size": (_size, "SIDE|HxW", "Scales and crops the images."),
     "dilations": (_integers, "N,N,...", "Of successive layers, repeated as needed."),
-    "validation": (_share_or_data, "SHARE|DATA", "Held-out data: a share of DATA such as 0.1, or other data."),
+    "validation": (
+        _share_or_data,
+        "SHARE|DATA|none",
+        "Held-out data: a share of DATA such as 0.1, or other data. By default, a run of four epochs or more holds "
+        "some out, and stops once they get worse; a StackGAN's does not.",
+    ),
     "condition": (
         _condition,
         "none|FILE",

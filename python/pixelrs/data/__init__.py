@@ -2,7 +2,7 @@
 
 from .annotations import as_captions, as_labels
 from .arrays import as_images
-from .read import Source, read_data, read_with_depth
+from .read import Source, read_data
 from .record import Data
 
-__all__ = ["Data", "Source", "as_captions", "as_images", "as_labels", "read_data", "read_with_depth"]
+__all__ = ["Data", "Source", "as_captions", "as_images", "as_labels", "read_data"]

@@ -84,11 +84,14 @@ def labels_from_text(names: Sequence[str]) -> Array:
 
 
 def as_embeddings(embeddings: object, count: int) -> Array:
-    array = np.ascontiguousarray(to_numpy(embeddings), dtype=np.float32)
+    given = to_numpy(embeddings)
+    array = np.ascontiguousarray(given, dtype=np.float32)
     if array.ndim not in (2, 3) or len(array) != count or array.size == 0:
         raise ValueError(f"embeddings must have shape [{count},K,D] for {count} images, not {array.shape}")
     if not np.isfinite(array).all():
         raise ValueError("embeddings hold NaN or infinite values: compute them again")
+    if given.dtype.itemsize == 8 and 0 < np.ptp(given, axis=0).max() < 1e-4 * np.abs(array).max():
+        raise ValueError("the embeddings differ too little for their size to be kept in float32: subtract their mean")
     return array if array.ndim == 3 else array[:, None]
 
 

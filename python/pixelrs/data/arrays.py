@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from . import sixteen_bit
-from .form import Form, check_sides, mixed_sizes
+from .form import Form
 from .pixels import fit, to_pixels, to_wide_pixels, upright
-from .record import Array
+from .ragged import from_flat
+from .record import Array, Data, Reading
 from .spool import joined
 
 _LEAST_SIDE = 8  # from here up, an axis beside one of at most 4 is a side and not a channel count
@@ -28,7 +29,8 @@ def as_images(array_like: object) -> Array:
 def to_numpy(value: Any) -> Array:
     if hasattr(value, "detach"):  # a tensor, on any device
         value = value.detach().cpu()
-        value = (value.float() if value.is_floating_point() else value).numpy()  # NumPy has no bfloat16
+        is_narrow_float = value.is_floating_point() and value.element_size() < 4  # NumPy has no bfloat16
+        value = (value.float() if is_narrow_float else value).numpy()
     return value if isinstance(value, np.memmap) else np.asarray(value)
 
 
@@ -50,19 +52,40 @@ def conform(images: object, form: Form, *, allows_many_channels: bool = False) -
     if isinstance(images, Image.Image):
         images = [images]
     if isinstance(images, list | tuple):
-        return stack((conform_one(image, form) for image in images), form)
+        return read_each(images, form).data.images
     array = _four_axes(to_numpy(images))
     _refuse_channel_first(array.shape, allows_many_channels)
     array = _narrowed(array)
     if form.size and form.size != array.shape[1:3]:
         array = _resized(array, form.size)
-    check_sides(*array.shape[1:3])
+    form.check_size("", array.shape[1:], "", array.shape[1:])
     if form.channels and form.channels != array.shape[3]:
         array = _with_channels(array, form.channels)
     return array
 
 
-def conform_one(image: object, form: Form) -> Array:
+def read_each(images: Iterable[Any], form: Form) -> Reading:
+    """From PIL images and arrays `[H,W]` or `[H,W,C]`."""
+    depth = None
+    are_pictures = True
+    was_resized = False
+
+    def conformed() -> Iterator[Array]:
+        nonlocal depth, are_pictures, was_resized
+        for image in images:
+            pixels = _conform_one(image, form)
+            if pixels.dtype == np.uint16:
+                depth = max(depth or 8, sixteen_bit.depth_of(int(pixels.max())))
+            are_pictures &= isinstance(image, Image.Image)
+            own_size = image.size[::-1] if isinstance(image, Image.Image) else np.shape(image)[:2]
+            was_resized |= form.size not in (None, tuple(own_size))
+            yield pixels
+
+    stacked = stack(conformed(), form)
+    return Reading(Data(stacked), depth and (form.depth or depth), are_pictures, was_resized)
+
+
+def _conform_one(image: object, form: Form) -> Array:
     """`[H,W,C]`. Only a 16-bit picture gives uint16: `stack` scales those together."""
     if isinstance(image, Image.Image):
         if sixteen_bit.is_grey(image):
@@ -81,7 +104,7 @@ def conform_one(image: object, form: Form) -> Array:
 def stack(images: Iterable[Array], form: Form | None = None) -> Array:
     """Joins `[H,W,C]` images. Grey ones among RGB ones become RGB."""
     kinds: list[tuple[tuple[int, ...], np.dtype[Any]]] = []
-    form = form or Form()
+    form = form or Form(keeps_sizes=True)
     depth = 8
 
     def contents() -> Iterator[bytes]:
@@ -89,9 +112,7 @@ def stack(images: Iterable[Array], form: Form | None = None) -> Array:
         for image in images:
             if image.dtype == np.uint16:
                 depth = max(depth, sixteen_bit.depth_of(int(image.max())))
-            check_sides(*image.shape[:2])
-            if kinds and image.shape[:2] != kinds[0][0][:2]:
-                raise mixed_sizes("image 0", kinds[0][0], f"image {len(kinds)}", image.shape)
+            form.check_size(f"image {len(kinds)}", image.shape, "image 0", kinds[0][0] if kinds else image.shape)
             kind = image.shape, image.dtype
             kinds.append(kinds[-1] if kinds and kinds[-1] == kind else kind)
             yield image.tobytes()
@@ -103,17 +124,17 @@ def stack(images: Iterable[Array], form: Form | None = None) -> Array:
     channels = {shape[2] for shape in shapes}
     if len(channels) > 1 and channels != {1, 3}:
         raise ValueError(f"the images have {sorted(channels)} channels: give them all the same number")
-    shape = max(shapes)
+    full_shapes = [(*shape[:2], max(channels)) for shape, _ in kinds]
     is_wide = np.dtype(np.int32) in dtypes or (form.keeps_16_bit and depth > 8)
     dtype = np.dtype(np.int32 if is_wide else np.uint8)
-    if len(shapes) > 1 or dtypes != {dtype}:
+    if len(channels) > 1 or dtypes != {dtype}:
         ends = accumulate(math.prod(own) * kind.itemsize for own, kind in kinds)
         parts = zip(pairwise([0, *ends]), kinds, strict=True)
         each = (flat[start:end].view(kind).reshape(own) for (start, end), (own, kind) in parts)
         if not form.keeps_16_bit:
             each = (sixteen_bit.to_bytes(one, form.depth or depth) if one.dtype == np.uint16 else one for one in each)
-        flat = joined(np.broadcast_to(image, shape).astype(dtype).tobytes() for image in each)
-    return flat.view(dtype).reshape(-1, *shape)
+        flat = joined(full.astype(dtype).tobytes() for full in map(np.broadcast_to, each, full_shapes))
+    return from_flat(flat.view(dtype), full_shapes)
 
 
 def _four_axes(array: Array) -> Array:

@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from .._stderr import STDERR
 from .annotations import as_captions, as_labels
-from .arrays import conform_one, stack, to_numpy
+from .arrays import read_each, to_numpy
 from .form import Form
-from .record import Array, Data
+from .record import Array, Data, Reading
 
 _FIELDS = {
     "image": ("image", "img", "jpg", "png", "webp"),
@@ -22,31 +22,43 @@ _FIELDS = {
 _SENTENCE_WORDS = 3
 
 
-def read_dataset(dataset: Any, form: Form, progress: bool) -> Data:
+def read_dataset(dataset: Any, form: Form, progress: bool) -> Reading:
     labels, captions = [], []
+    has_floats = False
+    place = ""
 
-    def images() -> Iterator[Array]:
+    def images() -> Iterator[object]:
+        nonlocal has_floats, place
         for index, item in enumerate(_items(dataset, progress)):
-            try:
-                image, label, caption = _fields(item)
-                pixels = conform_one(image if isinstance(image, Image.Image) else _from_torchvision(image), form)
-            except ValueError as error:
-                raise ValueError(f"dataset item {index}: {error}") from None
+            place = f"dataset item {index}: "
+            image, label, caption = _fields(item)
             labels.append(label)
             captions.append(caption)
-            yield pixels
+            if not isinstance(image, Image.Image):
+                array = to_numpy(image)
+                has_floats |= array.dtype.kind == "f"
+                image = _from_torchvision(array)
+            yield image
+            place = ""
 
-    stacked = stack(images(), form)
+    try:
+        reading = read_each(images(), form)
+    except ValueError as error:
+        if not place:
+            raise
+        raise ValueError(f"{place}{error}") from None
+    stacked = reading.data.images
     has_labels, has_captions = (any(value is not None for value in values) for values in (labels, captions))
     # A bare string can be a class name or a caption. Short ones serve as both.
     names = (
         all(isinstance(text, str) for text in captions) and median(len(t.split()) for t in captions) < _SENTENCE_WORDS
     )
-    return Data(
+    data = Data(
         stacked,
         as_labels(labels if has_labels else captions, len(stacked)) if has_labels or names else None,
         as_captions(captions, len(stacked)) if has_captions else None,
     )
+    return reading._replace(data=data, are_pictures=reading.are_pictures or has_floats)
 
 
 def _items(dataset: Any, progress: bool) -> Iterator[Any]:
@@ -80,9 +92,8 @@ def _is_text(target: object) -> bool:
     return isinstance(target, str) or (isinstance(target, list | tuple) and all(isinstance(t, str) for t in target))
 
 
-def _from_torchvision(image: object) -> Array:
+def _from_torchvision(array: Array) -> Array:
     """Undoes `ToTensor` and `PILToTensor`."""
-    array = to_numpy(image)
     floats = array.dtype.kind == "f"
     if array.ndim == 3:
         first, last = array.shape[0] in (1, 3), array.shape[2] in (1, 3)  # which axes could be channels

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from itertools import chain
 from typing import BinaryIO
 
 import numpy as np
@@ -15,39 +16,40 @@ from torch.distributed import is_torchelastic_launched
 from tqdm.auto import tqdm
 
 from .._stderr import STDERR
-from . import sixteen_bit
-from .cache import Entry
+from . import pixel_files, sixteen_bit
+from .arrays import stack
+from .cache import Entry, writing
 from .catalogue import Catalogue
 from .filenames import suffix
-from .form import Form, check_sides, mixed_sizes
+from .form import Form
 from .pixels import decode, is_grey, open_picture, samples_of
 from .problems import Problems
-from .record import Array
+from .record import Array, Data, Reading
 from .tree import Tree
 
 # A set below both is decoded straight into memory.
 _CACHED_FROM_FILES = 500
 _CACHED_FROM_BYTES = 32 * 2**20
 _MAX_THREADS = 16
+_SAMPLED_FILES = 64
 _ALWAYS_8_BIT = (".jpg", ".jpeg", ".webp", ".bmp", ".gif")
 _PNG_DEPTH_AT = 24
 
 
-def decode_all(
-    catalogue: Catalogue, names: Sequence[str], form: Form, part: object, progress: bool
-) -> tuple[Array, int | None]:
-    """`[N,H,W,C]`, and the depth of any 16-bit pictures. Raises the catalogue's problems, and broken pictures.
+def decode_all(catalogue: Catalogue, names: Sequence[str], form: Form, part: object, progress: bool) -> Reading:
+    """The images alone. Raises the catalogue's problems, and broken pictures.
 
     `part` says how `names` were picked from the tree, so that each split has a cache entry of its own.
     """
     tree = catalogue.tree
     identity = [tree.location.resolve(), form, part]
     state = [(name, tree.files[name].stamp(), catalogue.boxes.get(name)) for name in names]
-    entry = Entry(identity, state, ".npy")
+    entry = Entry(identity, state, ".pixels")
     depth = None
     if not entry.path.exists() and any(_is_16_bit(tree, name) for name in names):
         depth = form.depth or _depth(tree, catalogue.pictures, progress)
-        entry = Entry(identity, [*state, depth], ".npy")
+        entry = Entry(identity, [*state, depth], ".pixels")
+    images = None
     if not entry.path.exists():
         form = replace(form, channels=form.channels or (1 if _all_grey(tree, names) else 3), depth=depth)
         dtype = np.int32 if form.keeps_16_bit and (depth or 8) > 8 else np.uint8
@@ -56,17 +58,29 @@ def decode_all(
         def read(name: str) -> Array:
             return decode(tree.read(name), form, catalogue.boxes.get(name)).astype(dtype, copy=False)
 
-        with closing(_decoded(read, names, catalogue.problems, progress)) as images:
-            first = next(images)
+        with closing(_decoded(read, names, form, catalogue.problems, progress)) as decoded:
+            first = next(decoded)
+            each = chain([first], decoded)
             if _is_small(tree, names) and first.nbytes * len(names) < _CACHED_FROM_BYTES:
-                return np.stack([first, *images]), depth
-            entry.fill(lambda file: _write(file, entry, first, images, len(names)))
+                images = stack(each, form)
+            else:
+                _check_room(entry, 0 if form.keeps_sizes else first.nbytes * len(names))
+                entry.fill(lambda file: pixel_files.write(file, each, len(names)))
     catalogue.problems.raise_any()
-    try:
-        mapped: Array = np.load(entry.path, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError):
-        raise ValueError(f"the cache file {entry.path} is damaged: delete it") from None
-    return mapped, depth
+    images = pixel_files.mapped(entry.path, len(names)) if images is None else images
+    return Reading(Data(images), depth, are_pictures=True, was_resized=_was_resized(tree, names, form))
+
+
+def _was_resized(tree: Tree, names: Sequence[str], form: Form) -> bool:
+    """By a sample, since a cached set's files are not opened otherwise."""
+    sample = names[:: len(names) // _SAMPLED_FILES + 1] if form.size else []
+    return any(open_picture(tree.read(name)).size[::-1] != form.size for name in sample)
+
+
+def _check_room(entry: Entry, needed: int) -> None:
+    with writing(entry.path.parent):
+        if needed > shutil.disk_usage(entry.path.parent).free:
+            raise OSError(f"the images need {needed / 1e9:.1f} GB, more than is free")
 
 
 def _is_small(tree: Tree, names: Sequence[str]) -> bool:
@@ -92,7 +106,8 @@ def _depth(tree: Tree, names: Sequence[str], progress: bool) -> int:
         depth = 8
         with ThreadPoolExecutor(_threads()) as pool:
             futures = _ahead(pool, highest, names, 4 * _threads())
-            for future in tqdm(futures, "Measuring images", len(names), leave=False, disable=not progress, delay=1):
+            bar = tqdm(futures, "Measuring images", len(names), leave=False, disable=not progress, delay=1, file=STDERR)
+            for future in bar:
                 depth = max(depth, sixteen_bit.depth_of(0 if future.exception() else int(future.result())))
                 if depth == 16:
                     break
@@ -121,9 +136,9 @@ def _all_grey(tree: Tree, names: Sequence[str]) -> bool:
 
 
 def _decoded(
-    read: Callable[[str], Array], names: Sequence[str], problems: Problems, progress: bool
+    read: Callable[[str], Array], names: Sequence[str], form: Form, problems: Problems, progress: bool
 ) -> Generator[Array, None, None]:
-    """Images of one shape, in order. Raises `problems` after the last, so a broken set is never kept."""
+    """The images in order. Raises `problems` after the last, so a broken set is never kept."""
     first: tuple[str, tuple[int, ...]] | None = None
     threads = _threads()
     with ThreadPoolExecutor(threads) as pool:
@@ -135,9 +150,7 @@ def _decoded(
                 continue
             image = future.result()
             first = first or (name, image.shape)
-            check_sides(*image.shape[:2])
-            if image.shape != first[1]:
-                raise mixed_sizes(*first, name, image.shape)
+            form.check_size(name, image.shape, *first)
             yield image
     problems.raise_any()
 
@@ -152,15 +165,3 @@ def _ahead(
         if len(pending) == depth:
             yield pending.popleft()
     yield from pending
-
-
-def _write(file: BinaryIO, entry: Entry, first: Array, rest: Iterator[Array], count: int) -> None:
-    """Plain writes: through a memory map, a full disk would kill the process."""
-    shape = (count, *first.shape)
-    needed = count * first.nbytes
-    if needed > shutil.disk_usage(entry.path.parent).free:
-        raise OSError(f"images of shape {shape} need {needed / 1e9:.1f} GB, more than is free")
-    np.lib.format.write_array_header_1_0(file, {"descr": first.dtype.str, "fortran_order": False, "shape": shape})
-    file.write(first.tobytes())
-    for image in rest:
-        file.write(image.tobytes())

@@ -1,5 +1,6 @@
 """The size and channels that a caller asks for, and the limits on them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -16,6 +17,7 @@ class Form:
     channels: int | None = None
     depth: int | None = None  # the bits that 16-bit pictures use; None measures it
     keeps_16_bit: bool = False  # their values are not scaled to 8 bits
+    keeps_sizes: bool = False  # the images may be ragged, and of any size
 
     @staticmethod
     def parse(size: object, channels: int | None) -> "Form":
@@ -28,16 +30,18 @@ class Form:
             raise ValueError(f"size must be an integer or (height, width), from 1 to {MAX_SIDE}, not {size!r}")
         return Form((int(sides[0]), int(sides[1])), channels)
 
-
-def check_sides(height: int, width: int) -> None:
-    if max(height, width) > MAX_SIDE:
-        raise ValueError(
-            f"the images are {height}x{width} and the limit is {MAX_SIDE} pixels a side: pass size=, such as size=64"
-        )
-
-
-def mixed_sizes(first: str, first_shape: tuple[int, ...], other: str, other_shape: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"the images differ in size ({printable(first)} is {first_shape[0]}x{first_shape[1]}, {printable(other)} is "
-        f"{other_shape[0]}x{other_shape[1]}): pass size=, such as size=64, to resize and crop them"
-    )
+    def check_size(self, name: str, shape: Sequence[int], first_name: str, first_shape: Sequence[int]) -> None:
+        """Of one image of a set, and of the set's first."""
+        if self.keeps_sizes:
+            return
+        height, width = shape[:2]
+        if max(height, width) > MAX_SIDE:
+            raise ValueError(
+                f"the images are {height}x{width} and the limit is {MAX_SIDE} pixels a side: "
+                "pass size=, such as size=64"
+            )
+        if (height, width) != tuple(first_shape[:2]):
+            raise ValueError(
+                f"the images differ in size ({printable(first_name)} is {first_shape[0]}x{first_shape[1]}, "
+                f"{printable(name)} is {height}x{width}): pass size=, such as size=64, to resize and crop them"
+            )

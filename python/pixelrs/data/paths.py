@@ -16,7 +16,7 @@ from .packed import is_benchmark_file, is_packed, read_packed, read_pixel_tables
 from .pictures import picture_names, read_listed_pictures, read_pictures
 from .pixel_tables import is_pixel_table
 from .problems import naming, warn_about
-from .record import Data, Reading
+from .record import Reading
 from .splits import split_of_file
 from .tree import DiskFile, File, Tree, walk
 
@@ -93,17 +93,17 @@ def _read_tree(tree: Tree, archives: Archives, split: str, form: Form, progress:
         return read_pictures(tree, split, form, progress)
     if not pictures or any(map(is_benchmark_file, tree.names)):
         warn_about(pictures, "not read, as the set has idx or CIFAR files")
-        return Reading(_read_arrays(tree, archives, split, form))
+        return _read_arrays(tree, archives, split, form)
     if len(pictures) <= _MOST_PREVIEWS:
         with suppress(ValueError):  # there are no arrays of images
-            data = _read_arrays(tree, archives, split, form)
-            if len(data.images) > len(pictures):
+            reading = _read_arrays(tree, archives, split, form)
+            if len(reading.data.images) > len(pictures):
                 warn_about(pictures, "not read, as the set's arrays hold more images")
-                return Reading(data)
+                return reading
     return read_pictures(tree, split, form, progress)
 
 
-def _read_arrays(tree: Tree, archives: Archives, split: str, form: Form) -> Data:
+def _read_arrays(tree: Tree, archives: Archives, split: str, form: Form) -> Reading:
     tree = archives.expanded(tree, [name for name in tree.names if suffix(name) == ".npz"])
     if names := [name for name in tree.names if is_packed(name)]:
         data = read_packed(tree, split)
@@ -116,4 +116,5 @@ def _read_arrays(tree: Tree, archives: Archives, split: str, form: Form) -> Data
         lacking.append("splits")
     unread.check_beside_arrays(tree, sorted(tree.files.keys() - names), lacking)
     with naming(tree.location):
-        return checked(data, form)
+        reading = checked(data, form)
+    return reading._replace(are_pictures=any(suffix(name) != ".npy" for name in names))

@@ -68,15 +68,16 @@ def _read_indexed(tree: Tree, index: stackgan.Index, form: Form, progress: bool)
     if pickled:
         catalogue.problems.raise_any()
         images = stackgan.read_pickled_images(tree, pickled, len(names), form)
-        reading = Reading(Data(images, *_annotations(catalogue, selection)))
+        data = Data(images, *_annotations(catalogue, selection))
+        reading = Reading(data, are_pictures=True, was_resized=form.size is not None)
     else:
         reading = _decoded(catalogue, selection, form, index.name, progress)
-    data, depth = reading
+    data = reading.data
     kept = set(selection.pictures)
     rows = [place for name, place in places if name in kept]
     labels = data.labels if index.labels is None else index.labels[rows]
     embeddings = None if index.embeddings is None else index.embeddings[rows]
-    return Reading(Data(data.images, labels, data.captions, embeddings, data.names), depth)
+    return reading._replace(data=Data(data.images, labels, data.captions, embeddings, data.names))
 
 
 def _report_rows(catalogue: Catalogue) -> None:
@@ -92,11 +93,11 @@ def _lacking(catalogue: Catalogue, selection: Selection, has_splits: bool) -> li
 
 
 def _decoded(catalogue: Catalogue, selection: Selection, form: Form, part: object, progress: bool) -> Reading:
-    images, depth = decode_all(catalogue, selection.pictures, form, part, progress)
+    reading = decode_all(catalogue, selection.pictures, form, part, progress)
     labels, captions = _annotations(catalogue, selection)
     catalogue.problems.warn_of_left_out()
     paths = [catalogue.tree.files[name].path for name in selection.pictures]
-    return Reading(Data(images, labels, captions, names=paths), depth)
+    return reading._replace(data=Data(reading.data.images, labels, captions, names=paths))
 
 
 def _annotations(catalogue: Catalogue, selection: Selection) -> tuple[Array | None, list[list[str]] | None]:

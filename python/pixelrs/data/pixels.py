@@ -138,8 +138,8 @@ def _eight_bit(source: Image.Image) -> Image.Image:
         return Image.fromarray(sixteen_bit.to_bytes(sixteen_bit.grey_samples(image), 16)[..., 0])
     if image.mode in ("I", "F"):
         raise ValueError("32-bit samples have no fixed range; save the picture with 8 or 16 bits")
-    # Pillow scales samples to 8 bits but leaves the transparent colour at the file's depth.
-    if key is not None and layout in ("L;2", "L;4"):
+    # Pillow scales samples to 8 bits, but some of its releases leave the transparent colour at the file's depth.
+    if key is not None and layout in ("L;2", "L;4") and key < 2 ** int(layout[-1]):
         image = image.copy()
         image.info["transparency"] = key * 255 // (2 ** int(layout[-1]) - 1)
     elif key is not None and layout == "RGB;16B":

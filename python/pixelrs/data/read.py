@@ -4,17 +4,16 @@ import os
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeAlias, Union
+from typing import Any, Literal, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from .arrays import conform, refuse_lone_image, to_numpy
+from .arrays import read_each, refuse_lone_image, to_numpy
 from .checks import checked
 from .datasets import read_dataset
 from .downloads import DOWNLOADS, fetch
@@ -22,7 +21,7 @@ from .flat import unflattened
 from .form import Form
 from .paths import read_path, read_paths
 from .record import Data, Reading
-from .shapes import make_shapes
+from .shapes import SHAPES_SIZE, make_shapes
 from .splits import split_named
 
 Source: TypeAlias = Union[Data, str, os.PathLike[str], ArrayLike, Image.Image, Iterable[Any], "Dataset[Any]"]
@@ -53,32 +52,17 @@ def read_data(
     >>> read_data("shapes", size=16, split="test").images.shape
     (400, 16, 16, 3)
     """
-    return read_with_depth(source, size=size, channels=channels, split=split, progress=progress).data
+    return read_source(source, Form.parse(size, channels), split, progress).data
 
 
-def read_with_depth(
-    source: Source,
-    *,
-    size: int | tuple[int, int] | None = None,
-    channels: int | None = None,
-    split: str = "train",
-    progress: bool = True,
-    depth: int | None = None,
-    keep_16_bit: bool = False,
-) -> Reading:
-    """`read_data`, and the bits that the source's 16-bit picture files use.
-
-    Args:
-        depth: Scales 16-bit pictures as an earlier set's were, in place of measuring these.
-        keep_16_bit: Keeps their values, as int32.
-    """
-    form = replace(Form.parse(size, channels), depth=depth, keeps_16_bit=keep_16_bit)
+def read_source(source: Source, form: Form, split: str = "train", progress: bool = True) -> Reading:
     wanted = split_named(str(split))
     if wanted is None:
         raise ValueError(f"split must be 'train', 'test' or 'val', not {split!r}")
     if isinstance(source, str) and (name := _built_in(source)):
         if name == "shapes":
-            return Reading(checked(make_shapes(wanted, form.size), form))
+            reading = checked(make_shapes(wanted, form.size), form)
+            return reading._replace(are_pictures=True, was_resized=form.size not in (None, SHAPES_SIZE))
         source = fetch(name, progress)
     if isinstance(source, str | os.PathLike):
         return read_path(_existing(source), wanted, form, progress)
@@ -89,10 +73,19 @@ def read_with_depth(
             source = set(source)
     if paths := _paths_in(source):
         return read_paths([_existing(path) for path in paths], wanted, form, progress)
-    return Reading(_read_memory(source, form, progress))
+    return _read_memory(source, form, progress)
 
 
-def _read_memory(source: Any, form: Form, progress: bool) -> Data:
+def kind_of(source: Any) -> Literal["files", "array", "arrays", "items"]:
+    """ "arrays" are a list of them, and "items" are PIL images, or what a Dataset or another iterable yields."""
+    if isinstance(source, str | os.PathLike) or _paths_in(source):
+        return "files"
+    if isinstance(source, Data) or (hasattr(source, "__array__") and not isinstance(source, Image.Image)):
+        return "array"
+    return "arrays" if _is_image_list(source) and source and not isinstance(source[0], Image.Image) else "items"
+
+
+def _read_memory(source: Any, form: Form, progress: bool) -> Reading:
     if isinstance(source, Data):
         return checked(source, form, allows_many_channels=True)
     if isinstance(source, DataLoader):
@@ -101,8 +94,12 @@ def _read_memory(source: Any, form: Form, progress: bool) -> Data:
     refuse_lone_image(shape)
     if shape[1:] == (_FLAT_DIGIT,) and hasattr(source, "__array__"):
         source = unflattened(to_numpy(source))
-    if isinstance(source, Image.Image) or hasattr(source, "__array__") or _is_image_list(source):
-        return Data(conform(source, form))
+    if isinstance(source, Image.Image):
+        source = [source]
+    if _is_image_list(source):
+        return read_each(source, form)
+    if hasattr(source, "__array__"):
+        return checked(Data(to_numpy(source)), form)
     if isinstance(source, bytes | Mapping) or not (isinstance(source, Iterable) or hasattr(source, "__getitem__")):
         raise TypeError(
             f"data must be an array, a tensor, a Dataset, a path or one of {_BUILT_IN}, not {type(source).__name__}"

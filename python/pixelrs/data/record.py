@@ -32,5 +32,9 @@ class Data:
 
 
 class Reading(NamedTuple):
+    """Data, and what reading it found."""
+
     data: Data
-    depth: int | None = None  # the bits that its 16-bit picture files use, if it has any
+    depth: int | None = None  # the bits that its 16-bit pictures use, if it has any
+    are_pictures: bool = False  # as against arrays, whose values may be tokens
+    was_resized: bool = False

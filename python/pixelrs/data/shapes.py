@@ -6,6 +6,7 @@ import numpy as np
 
 from .record import Array, Data
 
+SHAPES_SIZE = (32, 32)
 _COUNTS = {"train": 2000, "test": 400, "val": 400}
 _BACKGROUND = (16, 16, 24)
 _COLOURS = {
@@ -35,7 +36,7 @@ _WORDINGS = (
 
 def make_shapes(split: str, size: tuple[int, int] | None) -> Data:
     """The same scenes at every size."""
-    height, width = size or (32, 32)
+    height, width = size or SHAPES_SIZE
     count = _COUNTS[split]
     kinds = [(shape, colour, extent) for extent in _RADII for colour in _COLOURS for shape in _SHAPES]
     # RandomState, because NumPy promises never to change its stream.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import whole
-from .._conditions import MissingConditionError, as_texts
+from .._conditions import MissingConditionError, as_texts, convert
 from .._extension import native
 from .module import NativeModule, torch_seed
 
@@ -99,8 +99,9 @@ class PixelCNN(NativeModule):
         config = self._at_size((images.shape[1], images.shape[2]))
         seed = torch_seed() if self.training and config["dropout"] else None
         output = "log_prob" if log_prob else "logits"
+        given = self._given(condition, images.shape[1:3])
         with self._state(config) as state:
-            result = native.Functional.pixelcnn(state, images.long(), self._given(condition), output=output, seed=seed)
+            result = native.Functional.pixelcnn(state, images.long(), given, output=output, seed=seed)
         if self._follows_images:
             self.config = config
             self._has_size = True
@@ -122,8 +123,9 @@ class PixelCNN(NativeModule):
         seed: int | None = None,
     ) -> Tensor:
         """`[n,H,W,C]` int64 on the network's device, from the native sampler and the current weights."""
-        given = self._given(condition)
-        sampler = native.PixelCnn(self._checkpoint(self._at_size(size)), None)
+        config = self._at_size(size)
+        given = self._given(condition, (config["height"], config["width"]))
+        sampler = native.PixelCnn(self._checkpoint(config), None)
         request = {
             "count": n,
             "seed": torch_seed() if seed is None else seed,
@@ -146,7 +148,7 @@ class PixelCNN(NativeModule):
             raise ValueError(f"this network has learned a map of size {own}, so it cannot take {(height, width)}")
         return self.config | {"height": height, "width": width}
 
-    def _given(self, condition: Any) -> Tensor | list[str] | None:
+    def _given(self, condition: Any, size: Sequence[int]) -> Tensor | list[str] | None:
         kind = self.config["condition"]["kind"]
         if condition is None and kind != "none":
             raise MissingConditionError(f"this network is conditional ({kind}): pass a condition")
@@ -156,10 +158,12 @@ class PixelCNN(NativeModule):
             raise ValueError("this network has no condition, so it takes none")
         if kind == "caption":
             return as_texts(condition)
-        values = torch.as_tensor(condition)
+        if kind == "map" and {"categories", "labels"} & self.config["condition"].keys():
+            return torch.as_tensor(convert(condition, self.config["condition"], size))
+        values = torch.as_tensor(condition, dtype=torch.float64 if "units" in self.config["condition"] else None)
         if kind != "classes":
-            is_lone = values.ndim == (1 if kind == "vector" else 3)
-            return values.float()[None] if is_lone else values.float()
+            values = values if "units" in self.config["condition"] else values.float()
+            return values[None] if values.ndim == (1 if kind == "vector" else 3) else values
         if values.is_floating_point():
             raise TypeError(f"the condition must be class indices, not {values.dtype}")
         return values.long()[None] if values.ndim == 0 else values.long()

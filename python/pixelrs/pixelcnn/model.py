@@ -1,10 +1,8 @@
 """A trained PixelCNN."""
 
-import dataclasses
 import functools
 import math
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,45 +12,26 @@ from .._arguments import seed_or_random, whole
 from .._extension import native
 from .._model import Model
 from .._progress import part_of, reporting
-from ..data import Data, Source, read_data
+from ..data import Data, Source
 from ..data.arrays import to_numpy
+from ..data.ragged import batches, is_ragged
+from ..data.read import kind_of
 from ..data.record import Array
 from ..images import Images
+from .preparation import Preparation
 
 
-def read_at(levels: int | None, source: Source, **options: Any) -> Data:
-    """`read_data`, with 8-bit pictures reduced to `levels`. Arrays may hold tokens, so they never are."""
-    data = read_data(source, **options)
-    is_picture = isinstance(source, str | os.PathLike) and not os.fspath(source).lower().endswith((".npy", ".npz"))
-    if (
-        is_picture
-        and isinstance(levels, int | np.integer)
-        and 1 < levels < 256
-        and max(levels, 128) <= data.images.max() <= 255
-    ):
-        return dataclasses.replace(data, images=(np.arange(256) * levels // 256).astype(np.uint8)[data.images])
-    return data
-
-
-def fitted_to(shape: Sequence[int] | None, source: Source) -> dict[str, Any]:
-    """The options that read files at a model's height, width and channels. Arrays are never changed unasked."""
-    if shape is None or not isinstance(source, str | os.PathLike):
-        return {}
-    return {"size": (shape[0], shape[1]), "channels": shape[2] if shape[2] in (1, 3) else None}
-
-
-def read_for(config: dict[str, Any], images: Source) -> Data:
-    """Files are read at the model's size, from the test split. Arrays are never resized, and may be a lone image."""
-    size = config["height"], config["width"]
+def read_for(config: dict[str, Any], images: Source, progress: bool = True) -> Data:
+    """Prepared as the model's training data was, from the test split. An array may be a lone image."""
     colours = config["colours"]
-    if isinstance(images, str | os.PathLike):
-        return read_at(config["levels"], images, split="test", **fitted_to((*size, colours), images))
     shape = tuple(getattr(images, "shape", ()))
-    is_batch = colours == 1 and shape[1:] == size
-    is_lone = shape == (*size, colours) or (colours == 1 and shape == size)
-    if is_batch:
-        return read_data(to_numpy(images)[..., None])
-    return read_data(to_numpy(images)[None] if is_lone else images)
+    if kind_of(images) == "array" and len(shape) in (2, 3):
+        size = config["height"], config["width"]
+        if len(shape) == 3 and colours == 1 and (shape[2] > 1 or shape[1:] == size):
+            images = to_numpy(images)[..., None]
+        elif shape[2:] == (colours,) or (colours == 1 and (shape == size or shape[1:] != (math.prod(size),))):
+            images = to_numpy(images)[None] if len(shape) == 3 else to_numpy(images)[None, ..., None]
+    return Preparation.of(config).read(images, progress=progress)
 
 
 class PixelCNN(Model):
@@ -78,6 +57,10 @@ class PixelCNN(Model):
         """The class labels in order; empty unless the model is conditioned on classes."""
         return list(self.config["condition"].get("labels", []))
 
+    @property
+    def _has_only_classes(self) -> bool:
+        return bool(self.config["condition"]["kind"] == "classes")
+
     def sample(
         self,
         n: int | None = None,
@@ -100,10 +83,10 @@ class PixelCNN(Model):
         if hasattr(n, "__len__") and getattr(n, "ndim", 1) > 0:
             raise TypeError("n is the number of images: pass labels, vectors or captions as condition=")
         count = None if n is None else whole("n", n, 1, 2**34 // math.prod(self.shape))
-        if condition is None and self.classes:
+        if condition is None and self._has_only_classes:
             given: _conditions.Given = np.arange(count or len(self.classes)) % len(self.classes)
         else:
-            given = self._given(condition)
+            given = self._given(condition, self.shape[:2])
         count = count or (1 if given is None else len(given))
         request = {"temperature": temperature, "top_k": top_k, "backend": backend}
         return self._sample(count, given, request, seed=seed, progress=progress)
@@ -126,24 +109,28 @@ class PixelCNN(Model):
 
         `known` is `[H,W]` for all images, `[N,H,W]`, or `[N or 1,H,W,C]` to keep single channels.
         """
-        array, given = self._read(images, condition)
-        mask = _full_mask(to_numpy(known), (len(array), *self.shape))
+        array, given = self._read(images, condition, progress)
+        if is_ragged(array):
+            raise ValueError("the images differ in size, and share one mask: complete them one at a time")
+        mask = _full_mask(to_numpy(known), array.shape)
         request = {"temperature": temperature, "top_k": top_k}
         return self._sample(len(array), given, request, seed=seed, progress=progress, known=(array, mask))
 
     def log_prob(
         self, images: Source, condition: object = None, *, per_pixel: bool = False, progress: bool = True
-    ) -> Array:
+    ) -> Any:
         """Log-likelihoods in nats: `[N]`, or with `per_pixel`, each value's given the earlier ones.
 
-        Per-pixel results have the shape of the array passed in, or else `[N,H,W,C]`.
+        Per-pixel results have the shape of the array passed in, or else `[N,H,W,C]`. For pictures of mixed sizes,
+        they are a list.
         """
-        result = self._score(images, condition, "values" if per_pixel else "images", progress)
-        return result.reshape(getattr(images, "shape", result.shape)) if per_pixel else result
+        result = self._score(*self._read(images, condition, progress), "values" if per_pixel else "images", progress)
+        shape = getattr(images, "shape", ())
+        return result.reshape(shape) if per_pixel and len(shape) > 1 and math.prod(shape) == result.size else result
 
-    def logits(self, images: Source, condition: object = None, *, progress: bool = True) -> Array:
+    def logits(self, images: Source, condition: object = None, *, progress: bool = True) -> Any:
         """`[N,H,W,C,levels]`: the log-probability of every level at each place, given the images' earlier values."""
-        return self._score(images, condition, "levels", progress)
+        return self._score(*self._read(images, condition, progress), "levels", progress)
 
     def to_torch(self) -> "nn.PixelCNN":
         """A module with a copy of the weights, on this model's device and in evaluation mode."""
@@ -151,20 +138,19 @@ class PixelCNN(Model):
 
     def bits_per_dim(self, images: Source, condition: object = None, *, progress: bool = True) -> float:
         """The mean negative log-likelihood of one value, in bits."""
-        return float(-self.log_prob(images, condition, progress=progress).mean() / math.prod(self.shape) / math.log(2))
+        return self._bits_per_dim(*self._read(images, condition, progress), progress=progress)
 
     def classify(self, images: Source, *, progress: bool = True) -> Array:
         """For each image, the label under which it is likeliest."""
-        if not self.classes:
-            raise ValueError("classify needs a model that was trained with class labels")
-        array = read_for(self.config, images).images
+        if not self._has_only_classes:
+            raise ValueError("classify needs a model that was trained with class labels alone")
+        array = read_for(self.config, images, progress).images
         count = len(self.classes)
         best = np.full(len(array), -np.inf)
         winners = np.zeros(len(array), np.int64)
         with reporting("classifying", progress) as report:
             for index in range(count):
-                report_class = part_of(report, index, count)
-                scores = self._native.score(array, np.array([index]), detail="images", report=report_class).numpy()
+                scores = self._score_each(array, np.array([index]), "images", part_of(report, index, count))
                 winners[scores > best] = index
                 best = np.maximum(best, scores)
         return np.array(self.classes)[winners]
@@ -188,24 +174,53 @@ class PixelCNN(Model):
     def _on_cpu(self) -> native.PixelCnn:
         return self._native if self._cuda is None else native.PixelCnn(self._checkpoint, None)
 
-    def _given(self, condition: object) -> _conditions.Given:
-        given = _conditions.convert(condition, self.config["condition"], self.shape[:2])
+    def _given(self, condition: object, size: Sequence[int]) -> _conditions.Given:
+        given = _conditions.convert(condition, self.config["condition"], size)
         if isinstance(given, list):
             self._native.check_captions(given)
         return given
 
-    def _read(self, images: Source, condition: object) -> tuple[Array, _conditions.Given]:
-        """The data's own captions are taken as they are: one odd caption should not stop a score or a run."""
-        data = read_for(self.config, images)
-        kind = self.config["condition"]
-        if condition is None:
-            return data.images, _conditions.convert(_conditions.that_came_with(data, kind), kind, self.shape[:2])
-        return data.images, self._given(condition)
+    def _read(self, images: Source, condition: object, progress: bool) -> tuple[Array, _conditions.Given]:
+        data = read_for(self.config, images, progress)
+        return data.images, self._given_for(data, condition)
 
-    def _score(self, images: Source, condition: object, detail: str, progress: bool) -> Array:
-        array, given = self._read(images, condition)
+    def _given_for(self, data: Data, condition: object) -> _conditions.Given:
+        """The data's own captions are taken as they are: one odd caption should not stop a score or a run."""
+        kind = self.config["condition"]
+        size = data.images[0].shape[:2]
+        if kind["kind"] == "map" and is_ragged(data.images):
+            raise ValueError("the images differ in size, and so must their maps: pass them one at a time")
+        if condition is None:
+            given = _conditions.convert(_conditions.that_came_with(data, kind), kind, size)
+        else:
+            given = self._given(condition, size)
+        if given is not None and len(given) not in (1, len(data.images)):
+            raise ValueError(
+                f"there are {len(given)} conditions for {len(data.images)} images; give one for all, or one each"
+            )
+        return given
+
+    def _bits_per_dim(
+        self, images: Array, given: _conditions.Given, *, weights: Array | None = None, progress: bool
+    ) -> float:
+        sizes = [image.size for image in images] if is_ragged(images) else np.full(len(images), images[0].size)
+        nats = -self._score(images, given, "images", progress)
+        return float(np.average(nats, weights=weights) / np.average(sizes, weights=weights) / math.log(2))
+
+    def _score(self, images: Array, given: _conditions.Given, detail: str, progress: bool) -> Any:
         with reporting("scoring", progress) as report:
-            return self._native.score(array, given, detail=detail, report=report).numpy()
+            return self._score_each(images, given, detail, report)
+
+    def _score_each(self, images: Array, given: _conditions.Given, detail: str, report: Callable[[float], None]) -> Any:
+        """An array or, where the shapes of the images' results differ, a list."""
+        if not is_ragged(images):
+            return self._native.score(images, given, detail=detail, report=report).numpy()
+        results = []
+        for index, image in enumerate(batches(images)):
+            own_report = part_of(report, index, len(images))
+            results.append(self._score_each(image, _conditions.of_image(given, index), detail, own_report)[0])
+            own_report(1.0)
+        return np.array(results) if detail == "images" else results
 
     def _sample(
         self,

@@ -1,11 +1,11 @@
 """`train_pixelcnn`."""
 
 import dataclasses
+import functools
 import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
-from numbers import Real
+from collections.abc import Collection, Sequence
 from typing import Any, Unpack
 
 import numpy as np
@@ -14,27 +14,16 @@ from numpy.typing import ArrayLike
 from .. import _conditions, text
 from .._extension import native
 from .._model import Metrics
-from .._training import Phase, Run, RunFolder, RunOptions, Task, fit, hold_out, takes_run_options
-from ..data import Data, Source, read_data
+from .._training import Phase, Run, RunFolder, RunOptions, Sets, Task, fit, takes_run_options, words_of
+from ..data import Data, Source
 from ..data.record import Array
+from ..data.rows import take
 from ..images import Images
 from ..text import TextEncoder
-from .model import PixelCNN, fitted_to, read_at
+from .model import PixelCNN
+from .sets import ImageSets, brightest
 
 _PREVIEW_WORK = 2 * 10**11  # multiply-adds: a second or two
-
-
-def read_to_train(
-    data: Source, start: dict[str, Any] | None, levels: int | None, size: object, progress: bool
-) -> tuple[Data, Callable[[Source], Data]]:
-    """The training data, and a reader of validation data. Files take the shape of `start`, or else of the former."""
-
-    def read(source: Source, split: str, shape: Sequence[int] | None) -> Data:
-        options = fitted_to(shape, source) | ({} if size is None else {"size": size})
-        return read_at(start["levels"] if start else levels, source, split=split, progress=progress, **options)
-
-    training = read(data, "train", [start[key] for key in ("height", "width", "colours")] if start else None)
-    return training, lambda source: read(source, "val", training.images.shape[1:])
 
 
 @takes_run_options
@@ -66,12 +55,14 @@ def train_pixelcnn(
 
     Args:
         data: Integer images `[N,H,W]` or `[N,H,W,C]`, a Dataset, a path or a built-in set. See `read_data`.
-        condition: Class labels, vectors `[N,D]`, maps `[N,H,W,K]`, or a `TextEncoder` for the data's captions.
-            By default the data's labels, or else its captions. False ignores them.
+        condition: Class labels, vectors `[N,D]`, maps `[N,H,W,K]`, grids of categories `[N,H,W]`, a pair of maps and
+            labels, or a `TextEncoder` for the data's captions. By default the data's labels, or else its captions.
+            False ignores them.
         arch: "gated", the default, "masked" or "single-stack".
         head: "softmax", the default, or "logistic" for a mixture of discretised logistics.
-        levels: Values run from 0 to `levels - 1`; 256 by default. Pictures from files and built-in sets are reduced to
-            fewer than 256; arrays must fit. Above 256, the softmax treats values as unordered tokens.
+        levels: Values run from 0 to `levels - 1`; 256 by default, or fewer where the values need no more. 8-bit
+            pictures are reduced to fewer than 256, and 16-bit ones keep their values above it; arrays must fit.
+            Above 256, the softmax treats values as unordered tokens.
         channels: Features of a hidden layer, and not colours: for those, pass `read_data(..., channels=1)`.
         layers: The number of layers.
         kernel: The side of each layer's convolution.
@@ -105,79 +96,113 @@ def train_pixelcnn(
     if channels in (1, 3):
         warnings.warn(f"channels={channels} is the network's width; for colours, see read_data's", stacklevel=2)
     start = PixelCNN._as_start(start)
-    whole_set, read = read_to_train(data, start.config if start else None, levels, size, run.progress)
-    kind, values = _condition_of(whole_set, condition, start)
-    (training, values), held = hold_out((whole_set, values), run.validation, read)
-    loss_weights, held_weights = _split_weights(weights, whole_set, run.validation)
+    images = ImageSets.read(data, run, levels=levels, size=size, start=start.config if start else None)
+    whole_set = images.sets.whole
+    kind, all_values = _condition_of(whole_set, condition, start)
+    all_weights = _checked_weights(weights, len(whole_set.images))
+    images = images.watched(PixelCNN.KIND, run, network, lambda: _taught(whole_set, kind, all_values, all_weights))
+    sets = images.sets
+    values, held_values = sets.parts(all_values)
+    loss_weights, held_weights = _split_weights(all_weights, sets)
+    is_from_data = condition is None and kind["kind"] == "classes"
+    if sets.rows is None or (is_from_data and sets.rereader):
+        held_values = sets.held_condition
+    if sets.rereader and kind["kind"] == "map":
+        raise ValueError("a map cannot follow the Dataset's random transforms: apply them first, or use flip=True")
     encoder = condition if isinstance(condition, TextEncoder) else None
     if start and encoder and not _embeds_with(start, encoder):
         raise ValueError("start keeps its own text encoder, so it takes no other as its condition")
     # A new dropout counts as part of the model that is fine-tuned.
     identified_start = start._rebuilt(start.config | {"dropout": float(dropout)}) if start and dropout else start
-    inputs = {
-        "data": training,
-        "condition": encoder or values,
-        "weights": loss_weights,
-        "validation": held,
+    inputs = sets.inputs(sets.held and (sets.held, held_values)) | {
+        "condition": encoder or (None if is_from_data and sets.rereader else sets.identified(all_values)),
+        "weights": sets.identified(all_weights),
         "start": identified_start,
     }
 
-    def build(phase: Phase[PixelCNN], kind: dict[str, Any], values: object) -> native.Trainer:
+    def columns_of(data: Data, kind: dict[str, Any], values: object) -> dict[str, Any]:
         if kind["kind"] == "caption":
-            columns = text.caption_columns(training)
-        else:
-            columns = {"conditions": _conditions.convert(values, kind, training.images.shape[1:3])}
-        if loss_weights is not None:
-            columns["weights"] = loss_weights
-        return phase.trainer({"images": training.images, **columns}, encoder=encoder, condition=kind)
+            return text.caption_columns(data)
+        return {"conditions": _conditions.convert(values, kind, data.images[0].shape[:2])}
 
-    def preview(model: PixelCNN) -> Images:
-        """Some of each class, or else the first images' conditions; fewer where each image is costly."""
-        most = max(1, min(40, _PREVIEW_WORK // (model.parameter_count * math.prod(model.shape[:2]))))
-        classes = model.classes[:10]
-        own: Any = classes * 4 or (_conditions.that_came_with(training, kind) if values is None else values)
-        given = _conditions.convert(None if own is None else own[:most], kind, model.shape[:2])
-        drawn = model._sample(most if given is None else len(given), given, {"temperature": 1}, seed=0, progress=False)
-        return Images(drawn, drawn.levels, len(classes) or None)
+    def fresh_columns(fresh: Data) -> dict[str, Any]:
+        follows = is_from_data or kind["kind"] == "caption"
+        return {"images": fresh.images} | (columns_of(fresh, kind, fresh.labels) if follows else {})
+
+    def build(phase: Phase[PixelCNN], kind: dict[str, Any], values: object) -> native.Trainer:
+        columns = columns_of(sets.training, kind, values) | {"weights": loss_weights}
+        return images.trainer(phase, columns, encoder, condition=kind)
 
     def validate(model: PixelCNN) -> Metrics:
-        if held is None:
-            return {}
-        nats = -np.average(model.log_prob(*held, progress=False), weights=held_weights)
-        return {"bits_per_dim": float(nats) / math.prod(model.shape) / math.log(2)}
+        assert sets.held
+        given = model._given_for(sets.held, held_values)
+        return {"bits_per_dim": model._bits_per_dim(sets.held.images, given, weights=held_weights, progress=False)}
 
-    settled = {"conditioned_on": kind["kind"]}
+    settled = {"conditioned_on": kind["kind"], "held_out": sets.set_aside}
     with RunFolder(PixelCNN.KIND, run, network | {"flip": flip}, settled=settled, inputs=inputs) as folder:
-        phase = Phase(PixelCNN, folder, "", run, {"network": network, "flip": flip}, start)
+        options = {"network": network, "flip": flip}
+        feed = sets.feed(run.seed, fresh_columns)
+        phase = Phase(PixelCNN, folder, "", run, options, start, may_stop_early=bool(sets.set_aside), feed=feed)
+        if kind["kind"] == "caption" and sets.held:
+            _check_held_captions(sets.held, held_values)
         if kind["kind"] == "caption" and start is None:
             if encoder is None:
-                # Bad options should fail now, and not after the encoder has trained.
-                trial = build(phase, {"kind": "vector", "size": 1}, np.zeros((len(training.images), 1)))
-                pictures = _in_bytes(training, trial.resolved_options()["network"]["levels"])
+                # Bad options and data should fail now, and not after the encoder has trained.
+                trial = build(phase, {"kind": "vector", "size": 1}, np.zeros((len(sets.training.images), 1)))
+                if sets.held:
+                    _check_validation(PixelCNN(trial.snapshot(), run.cuda), sets.held, [0.0])
+                pictures = _in_bytes(sets.identified(whole_set), trial.resolved_options()["network"]["levels"])
                 encoder, rest = text.train_first("char-cnn-rnn", "fast", pictures, run, folder)
                 phase = dataclasses.replace(phase, run=rest)
             kind = {"kind": "caption", "encoder": encoder.config}
         phase = phase.resumed()
         trainer = build(phase, kind, values)
-        if held:
-            _check_validation(PixelCNN(trainer.snapshot(), run.cuda), *held)
-        return fit(Task(PixelCNN.KIND, trainer, PixelCNN, preview, validate if held else None, "bits_per_dim"), phase)
+        if sets.held:
+            _check_validation(PixelCNN(trainer.snapshot(), run.cuda), sets.held, held_values)
+        preview = functools.partial(_preview, sets.training, values)
+        task = Task(PixelCNN.KIND, trainer, PixelCNN, preview, validate if sets.held else None, "bits_per_dim")
+        return fit(task, phase)
 
 
-def _split_weights(weights: ArrayLike | None, data: Data, validation: object) -> tuple[Array | None, Array | None]:
-    """Those of the training images, and those of any images that `validation` holds out of them."""
+def _preview(training: Data, values: object, model: PixelCNN) -> Images:
+    """Some of each class, or else the first images' conditions; fewer where each image is costly."""
+    kind = model.config["condition"]
+    most = max(1, min(40, _PREVIEW_WORK // (model.parameter_count * math.prod(model.shape[:2]))))
+    classes = model.classes[:10] if model._has_only_classes else []
+    own: Any = _conditions.that_came_with(training, kind) if values is None else values
+    some = (classes * 4)[:most] or take(own, np.arange(min(most, len(training.images))))
+    given = _conditions.convert(some, kind, model.shape[:2])
+    drawn = model._sample(most if given is None else len(given), given, {"temperature": 1}, seed=0, progress=False)
+    return Images(drawn, drawn.levels, len(classes) or None)
+
+
+def _checked_weights(weights: ArrayLike | None, count: int) -> Array | None:
     if weights is None:
-        return None, None
+        return None
     values = np.asarray(weights, np.float64)
-    if values.shape != (len(data.images),):
-        raise ValueError(f"weights must be one number for each of the {len(data.images)} images, not {values.shape}")
-    share = validation if isinstance(validation, Real) else None
-    (training, _), held = hold_out((Data(values), None), share, read_data)
-    if held is None:
-        return values, None
-    if not (held[0].images.min() >= 0 and 0 < held[0].images.sum() < math.inf):
+    if values.shape != (count,):
+        raise ValueError(f"weights must be one number for each of the {count} images, not {values.shape}")
+    return values
+
+
+def _split_weights(weights: Array | None, sets: Sets) -> tuple[Array | None, Array | None]:
+    training, held = sets.parts(weights)
+    if held is not None and not (held.min() >= 0 and 0 < held.sum() < math.inf):
         raise ValueError("weights must be finite, not negative, and not all zero among the held-out images")
-    return training.images, held[0].images
+    return training, held
+
+
+def _taught(data: Data, kind: dict[str, Any], values: Any, weights: Array | None) -> list[Collection[object]]:
+    """What training would lack without each image. See `Sets.watched`."""
+    taught: list[set[Any]] = [set() for _ in range(len(data.images))]
+    if kind["kind"] == "caption":
+        taught = words_of(data)
+    elif "labels" in kind and values is not None:
+        taught = [{label} for label in (values[1] if isinstance(values, tuple) else values).tolist()]
+    if weights is None:
+        return list(taught)
+    # An image of no weight would say nothing if it were held out, so it counts as the only one of its kind.
+    return [{*own, ("weight",)} if weights[row] > 0 else {("no weight", row)} for row, own in enumerate(taught)]
 
 
 def _embeds_with(model: PixelCNN, encoder: TextEncoder) -> bool:
@@ -209,21 +234,19 @@ def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tupl
     return fixed or kind, values
 
 
+def _check_held_captions(data: Data, captions: object) -> None:
+    if captions is None and data.captions is None:
+        raise ValueError("validation: this model is conditional: pass captions as validation=(images, captions)")
+    text.check_lengths(text.all_captions(data) if captions is None else _conditions.as_texts(captions))
+
+
 def _check_validation(model: PixelCNN, data: Data, condition: object) -> None:
     """Fails before training if the validation set does not suit the model."""
     try:
-        images, given = model._read(data, condition)
-        if given is not None and len(given) not in (1, len(images)):
-            raise ValueError(f"there are {len(given)} conditions for {len(images)} images")
-        first = None if given is None else given[:1]
-        model._native.score(brightest(images), first, detail="images")
+        first = _conditions.of_image(model._given_for(data, condition), 0)
+        for image in brightest(data.images):
+            model._native.score(image, first, detail="images")
     except _conditions.MissingConditionError as error:
         raise ValueError(f"validation: {error}. It goes in as validation=(images, condition)") from None
     except ValueError as error:
         raise ValueError(f"validation: {error}") from None
-
-
-def brightest(images: Array) -> Array:
-    """The image with the largest value, as a batch of one. If a model takes it, it takes them all."""
-    index = int(images.reshape(len(images), -1).max(1).argmax())
-    return images[index : index + 1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ from .model import StackGAN, are_embeddings
 
 # An encoder, an architecture to train, a pretrained model's name, "embeddings", "classes", or None for no condition.
 TextSource = TextEncoder | str | None
+
+_MOSTLY_UNKNOWN = 0.9  # of the words
 
 
 def described(data: Data, captions: object) -> Data:
@@ -64,6 +67,23 @@ def _named(data: Data, text_encoder: object) -> TextSource:
     if isinstance(text_encoder, str) and "/" not in text_encoder:
         return choice("text_encoder", text_encoder, (*text.ARCHS, "embeddings"))
     return text_encoder if isinstance(text_encoder, TextEncoder) else pretrained.name_of(text_encoder)
+
+
+def check(sets: list[Data], source: TextSource, start: StackGAN | None) -> None:
+    """Before anything trains: refuses sets that lack captions, and says when `start` must learn its text anew."""
+    if source in (None, "classes", "embeddings"):
+        return
+    for data in sets:
+        captions = text.all_captions(text.captioned(data, None))
+        if isinstance(source, TextEncoder) or source in text.ARCHS:
+            text.check_lengths(captions)
+    own = start.text_encoder if start else None
+    if own is None:
+        return
+    if not (isinstance(source, TextEncoder) and source._equals(own)):
+        warnings.warn("text_encoder replaces that of start, which must learn what captions mean anew", stacklevel=3)
+    elif own._native.unknown_share(text.all_captions(sets[0])) > _MOSTLY_UNKNOWN:
+        warnings.warn("start knows hardly a word of these captions, and must learn what they mean anew", stacklevel=3)
 
 
 def stored_form(source: TextSource, data: Data, start: StackGAN | None, run: Run) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from .. import nn
 from .._arguments import precision_on, seed_or_random, whole
-from .._conditions import as_floats, as_texts, class_indices
+from .._conditions import as_numbers, as_texts, class_indices
 from .._extension import native
 from .._model import Model
 from .._progress import reporting
@@ -86,7 +86,7 @@ class StackGAN(Model):
             raise ValueError("pass noise or a seed, not both")
         source: int | Array = seed_or_random(seed)
         if noise is not None:
-            source = np.atleast_2d(as_floats(noise, "the noise")).astype(np.float32)
+            source = np.atleast_2d(as_numbers(noise, "the noise")).astype(np.float32)
             if captions == 1 and each == 1:
                 each = len(source)
             elif len(source) == each:
@@ -264,7 +264,7 @@ class StackGAN(Model):
                 raise ValueError(f"this model draws classes: pass a label, such as {self.classes[0]!r}")
             return class_indices(caption, self.classes)
         if are_embeddings(caption):
-            return np.atleast_2d(as_floats(caption, "the embeddings"))
+            return np.ascontiguousarray(np.atleast_2d(as_numbers(caption, "the embeddings")), np.float32)
         if source["kind"] == "embeddings":
             raise ValueError(f"this model has no text encoder: pass float embeddings [N,{source['size']}], not text")
         if self.text_encoder:

@@ -11,9 +11,23 @@ from .. import text
 from .._arguments import whole
 from .._extension import native
 from .._model import checkpoint_of
-from .._training import Phase, Run, RunFolder, RunOptions, Task, fit, hold_out, stored_call, takes_run_options
+from .._training import (
+    Columns,
+    Feed,
+    Phase,
+    Run,
+    RunFolder,
+    RunOptions,
+    Sets,
+    Task,
+    fit,
+    stored_call,
+    takes_run_options,
+)
 from ..data import Data, Source, as_images, read_data
 from ..data.record import Array
+from ..data.rereading import Rereader, seeded
+from ..data.rows import take
 from ..images import Images
 from ..text import TextEncoder
 from . import conditions
@@ -92,23 +106,32 @@ def train_stackgan(
         text_encoder = stored["text_encoder"]
 
     sides = _sides(options["size"])
-    whole_set = _read(data, sides, "train", run, with_margin=True)
+    with seeded(data):
+        roomy = _read(data, sides, "train", run, with_margin=True)
     # A crop would cut an object on a plain ground, and the generator would learn that.
-    crops = stored["crops"] if stored else not (is_fast and _has_plain_ground(whole_set.images))
+    crops = stored["crops"] if stored else not (is_fast and _has_plain_ground(roomy.images))
 
     def fitted(roomy: Data) -> Data:
         return roomy if crops else _read(roomy, sides, "train", run, with_margin=False)
 
-    whole_set = conditions.described(fitted(whole_set), captions)
+    def read(other: Source) -> Data:
+        return fitted(_read(other, sides, "val", run, with_margin=True))
+
+    first = fitted(roomy)
+    rereader = Rereader.of(data, first, read)
+    whole_set = conditions.described(first, captions)
     source = conditions.source_for(whole_set, text_encoder, options["recipe"], start)
     if source is None and options["arch"] == "v1":
         raise ValueError('arch="v1" needs captions or labels: pass some, or use arch="v2" to train without them')
     if source is None:
         whole_set = Data(whole_set.images)
-    (training, _), held = hold_out(
-        (whole_set, None), run.validation, lambda other: fitted(_read(other, sides, "val", run, with_margin=True))
-    )
-    sets = [training, *([conditions.described(*held)] if held else [])]
+    split = Sets.named_by(run.validation, whole_set, read, rereader)
+    training = split.training
+    held = split.held
+    if rereader and split.rows and captions is not None:
+        held = take(whole_set, split.rows[1])  # the caller's own captions come with the first reading
+    sets = [training, *([conditions.described(held, split.held_condition)] if held else [])]
+    conditions.check(sets, source, start)
     frozen = open_features(features) if is_fast else None
     frozen_weights = native.Checkpoint("features", {}, frozen.weights) if frozen else None
     if frozen_weights:
@@ -124,9 +147,7 @@ def train_stackgan(
         "features": frozen.name if frozen else False,
         "crops": crops,
     }
-    inputs = {
-        "data": training,
-        "validation": held,
+    inputs = split.inputs(held and (held, split.held_condition)) | {
         "start": start,
         "encoder": encoder,
         "feature_weights": frozen and [frozen.weights[name] for name in sorted(frozen.weights)],
@@ -137,14 +158,25 @@ def train_stackgan(
         stored_text = conditions.stored_form(source, whole_set, start, run)
         columns = [conditions.columns(each, source, stored_text, run) for each in sets]
         material = _Material(sets, columns, source, stored_text, frozen_weights)
+
+        def feed(sides: list[int]) -> Feed | None:
+            def fresh_columns(fresh: Data) -> Columns:
+                images = {"images": _read(Data(fresh.images), sides, "train", run, with_margin=crops).images}
+                if captions is not None:
+                    return images
+                return images | conditions.columns(fresh, source, stored_text, dataclasses.replace(run, progress=False))
+
+            return split.feed(run.seed, fresh_columns)
+
         if options["arch"] == "v1" and start is None and sketch_size != sides:
             sketches = [_read(each, sketch_size, "train", run, with_margin=crops) for each in sets]
-            first = Phase(
-                StackGAN, folder, "stage-1", run.share(_SKETCH_SHARE), options | {"size": _size(sketch_size)}, None
+            sketch_options = options | {"size": _size(sketch_size)}
+            stage = Phase(
+                StackGAN, folder, "stage-1", run.share(_SKETCH_SHARE), sketch_options, None, feed=feed(sketch_size)
             )
-            start = dataclasses.replace(material, sets=sketches).fit(first)
+            start = dataclasses.replace(material, sets=sketches).fit(stage)
             run = run.share(1 - _SKETCH_SHARE)
-        return material.fit(Phase(StackGAN, folder, "", run, options, start))
+        return material.fit(Phase(StackGAN, folder, "", run, options, start, feed=feed(sides)))
 
 
 def _size(size: object) -> int | list[int]:
