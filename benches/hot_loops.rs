@@ -43,7 +43,6 @@ fn trainer(options: &Options, batch: i64, precision: Kind) -> Trainer {
         budget: None,
         shard: Shard::default(),
         may_stop_early: false,
-        rereads: false,
     };
     let condition = Condition::Classes { labels: (0..10).map(Into::into).collect() };
     let columns = [("images", images), ("conditions", labels(batch))];
@@ -68,7 +67,7 @@ fn sampler(criterion: &mut Criterion) {
     for (name, options, _, many) in networks() {
         let checkpoint = trainer(&options, 8, Kind::Float).objective.snapshot().unwrap();
         let model = Model::<PixelCnn>::from_checkpoint(&checkpoint, Device::Cpu).unwrap().network;
-        let sampler = Sampler::native(&model);
+        let sampler = Sampler::native(&model, model.config.size()).unwrap();
         let options = SamplingOptions::new(1.0, None).unwrap();
         for count in [1, many] {
             let conditions = &Conditions::Values(labels(count));

@@ -10,6 +10,7 @@ pub mod kernels;
 pub mod nn;
 
 pub mod checkpoint;
+pub mod codec;
 pub mod model;
 pub mod optim;
 

@@ -10,7 +10,7 @@ from pixelrs import _native
 from reference import pixelcnn as reference
 
 ARCHS = ["masked", "single-stack", "gated"]
-HEADS = ["softmax", "logistic"]
+HEADS = ["softmax", "logistic", "residual"]  # the last is the logistic head with `residual=True`
 CONDITIONS = ["none", "classes", "vector", "map", "spatial", "caption"]
 CAPTIONS = ["a red circle", "one blue square", "the green star is small", "two yellow triangles"]
 
@@ -63,6 +63,8 @@ def random_pixelcnn(arch="gated", head="softmax", condition="none", shape=(5, 7,
             "map": {"kind": "map", "channels": 2},
         }[condition]
     options = {"arch": arch, "head": head, "spatial": condition == "spatial", "embedding": 2, **SIZES, **options}
+    if head == "residual":
+        options |= {"head": "logistic", "residual": True, "embedding": 0}
     trainer = _trainer(options, np.zeros((2, *shape), np.uint8), kind, _conditions(kind, shape, 2), None, 0)
     return pixelrs.PixelCNN(randomised(trainer.snapshot()), None)
 

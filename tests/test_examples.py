@@ -14,7 +14,7 @@ PRINTED = {
     "joint_encoder": r"test bits/dim: [\d.]+ with its own code",
     "vq_vae_prior": r"nats of an image's codes: \d",
     "token_prior": r"bits per token: \d",
-    "unusual_images": r"AUROC of the likelihood: [01]\.\d+\nAUROC of the likelihood ratio: [01]\.\d+",
+    "find_defects": r"scratch: AUROC [01]\.\d+, \d+% found",
 }
 
 
@@ -22,11 +22,10 @@ PRINTED = {
 def test_an_example_runs_and_draws(example, tmp_path, capsys):
     out = tmp_path / "picture.png"
     arguments = ["shapes", "--minutes", "0.0005", "--out", str(out)]
-    if example.stem != "find_noise":
+    if example.stem == "find_defects":
+        arguments += ["--size", "32"]
+    elif example.stem != "find_noise":
         arguments += ["--size", "8"]
-    if example.stem == "unusual_images":
-        np.save(tmp_path / "plain.npy", np.zeros((4, 8, 8), np.uint8))
-        arguments += ["--unusual", str(tmp_path / "plain.npy")]
     runpy.run_path(str(example))["main"](arguments)
     assert re.search(PRINTED.get(example.stem, "picture.png: "), capsys.readouterr().out)
     with Image.open(out) as picture:
@@ -34,5 +33,5 @@ def test_an_example_runs_and_draws(example, tmp_path, capsys):
 
 
 def test_auroc_counts_ordered_pairs_and_halves_ties():
-    auroc = runpy.run_path(str(EXAMPLES[0].with_name("unusual_images.py")))["auroc"]
+    auroc = runpy.run_path(str(EXAMPLES[0].with_name("find_defects.py")))["auroc"]
     assert auroc(np.array([3.0, 2.0]), np.array([1.0, 2.0])) == 3.5 / 4

@@ -99,10 +99,13 @@ def test_only_gated_has_no_blind_spot(arch, first_reach):
 
 
 @pytest.mark.parametrize("site", [(0, 0), (0, 8), (6, 0), (7, 10)])
+@pytest.mark.parametrize("head", ["softmax", "residual"])
 @pytest.mark.parametrize("arch", ARCHS)
-def test_the_receptive_field_picture_is_right_at_edges_and_with_dilation(arch, site):
-    model = random_pixelcnn(arch, shape=(8, 11, 1), channels=16, dilations=[1, 3])
-    np.testing.assert_array_equal(coloured(model.receptive_field(*site), BLUE), influence_on(model, *site))
+def test_the_receptive_field_picture_is_right_at_edges_and_with_dilation(arch, head, site):
+    model = random_pixelcnn(arch, head, shape=(8, 11, 1), channels=16, dilations=[1, 3])
+    drawn, measured = coloured(model.receptive_field(*site), BLUE), influence_on(model, *site)
+    # At its far corners, a pixel acts only through another's contrast, which may move the score by less than rounding.
+    assert not (measured & ~drawn).any() and (drawn & ~measured).sum() <= (2 if head == "residual" else 0)
 
 
 @pytest.mark.parametrize(("shape", "levels"), [((3, 3, 1), 2), ((1, 2, 3), 3), ((2, 2, 2), 2)])

@@ -118,8 +118,8 @@ def test_bad_conditions(kind, condition, error, message, use):
 @pytest.mark.parametrize(
     ("images", "error", "message"),
     [
-        (IMAGES[..., :2], ValueError, r"\[4, 5, 7, 2\].*\[N, \w, \w, 3\]"),
-        (IMAGES[..., 0], ValueError, r"\[N, \w, \w, 3\]"),
+        (IMAGES[..., :2], ValueError, r"\[4, 5, 7, 2\].*\[N, H, W, 3\]"),
+        (IMAGES[..., 0], ValueError, r"\[N, H, W, 3\]"),
         (IMAGES + 4, ValueError, "levels=4"),
         (IMAGES + 0.5, (TypeError, ValueError), "float"),
         (IMAGES[:0], ValueError, "no images|empty"),

@@ -60,6 +60,8 @@ OPTIONS = {
     "10-bit logistic": {"levels": 1024, "head": "logistic", "shape": (4, 5, 1)},
     "binary": {"levels": 2, "shape": (6, 6, 1)},
     "four-colour logistic": {"head": "logistic", "shape": (4, 4, 4)},
+    "8-bit residual": {"levels": 256, "head": "residual", "mixtures": 8},
+    "residual beyond 8 bits": {"levels": 400, "head": "residual", "shape": (4, 5, 1)},
     "bare": {"embedding": 0, "head_channels": 0, "kernel": 7, "dilations": [1], "condition": "classes"},
     "wide": {"channels": 48, "head_channels": 70, "layers": 3, "kernel": 5},
     "map learned from a vector": {"condition": "vector", "spatial": True, "shape": (5, 19, 1)},

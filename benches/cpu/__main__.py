@@ -12,7 +12,7 @@ from ..harness import memory
 from ..harness.contestants import GATED, SINGLE_STACK
 from ..harness.tables import Table
 from ..harness.timing import PRECISIONS, Settings, peak_rate
-from . import gan, module, sampling, scaling, scoring, training, wide_files, wide_models
+from . import gan, module, pictures, sampling, scaling, scoring, training, wide_files, wide_models
 
 BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "sampling.single-stack": partial(sampling.grey, SINGLE_STACK, 120),
@@ -26,6 +26,7 @@ BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "module.loop": module.loop,
     "scoring.speed": scoring.speed,
     "scoring.memory": scoring.peak_memory,
+    "pictures.threads": pictures.threads,
     "gan.sampling": gan.sampling,
     "gan.step": gan.step,
     "gan.caption": gan.caption,

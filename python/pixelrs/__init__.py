@@ -4,6 +4,7 @@ from . import nn
 from ._extension import native as _native_module
 from .autoencoder import Autoencoder, train_autoencoder
 from .data import Data, read_data
+from .heat_maps import heat_map
 from .images import Images
 from .loading import load, sample_stackgan
 from .pixelcnn import PixelCNN, train_pixelcnn
@@ -19,6 +20,7 @@ __all__ = [
     "PixelCNN",
     "StackGAN",
     "TextEncoder",
+    "heat_map",
     "load",
     "load_official",
     "nn",

@@ -71,3 +71,11 @@ def precision_on(cuda: int | None, precision: str) -> str:
 
 def to_json(value: Any) -> str:
     return json.dumps(value, allow_nan=False, default=np.generic.item)
+
+
+def sides_of(size: object) -> tuple[int, int]:
+    """From a side or `(height, width)`."""
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise ValueError(f"size must be a side or (height, width), not {size!r:.80}")
+    return whole("each side of size", sides[0]), whole("each side of size", sides[1])

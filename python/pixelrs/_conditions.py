@@ -148,6 +148,15 @@ def convert(condition: object, kind: dict[str, Any], size: Sequence[int]) -> Giv
     return joined
 
 
+def cropped_maps(condition: Any, kind: dict[str, Any], images: Array, windows: Sequence[tuple[slice, slice]]) -> Array:
+    """The part of each image's map in its window."""
+    sizes = {image.shape[:2] for image in images}
+    maps = np.asarray(convert(condition, kind, images[0].shape[:2]))
+    if sizes != {maps.shape[1:3]}:
+        raise ValueError(f"to be cropped with them, maps must have their images' size, not {maps.shape[1:3]}")
+    return np.stack([one[window] for one, window in zip(maps, windows, strict=True)])
+
+
 def of_image(given: Given, index: int) -> Given:
     return given if given is None or len(given) == 1 else given[index : index + 1]
 

@@ -8,6 +8,8 @@ from tqdm.auto import tqdm
 
 from ._stderr import STDERR
 
+Report = Callable[[float], None]  # is told the share of some work that is done
+
 
 def say(line: str) -> None:
     tqdm.write(line, file=STDERR)
@@ -36,7 +38,7 @@ def advance(shown: "tqdm[Any]", share: float) -> None:
 
 
 @contextmanager
-def reporting(description: str, enabled: bool = True) -> Iterator[Callable[[float], None]]:
+def reporting(description: str, enabled: bool = True) -> Iterator[Report]:
     """The callback of a native call. Quick calls never use it, and so never pay for a bar."""
     shown: list[tqdm[Any]] = []
 
@@ -52,6 +54,6 @@ def reporting(description: str, enabled: bool = True) -> Iterator[Callable[[floa
             each.close()
 
 
-def part_of(report: Callable[[float], None], index: int, count: int) -> Callable[[float], None]:
+def part_of(report: Report, index: int, count: int) -> Report:
     """The callback for one of `count` equal parts of the work."""
     return lambda share: report((index + share) / count)

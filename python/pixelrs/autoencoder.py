@@ -94,6 +94,7 @@ def train_autoencoder(
     layers: int | None = None,
     kernel: int | None = None,
     size: int | tuple[int, int] | None = None,
+    residual: bool | None = None,
     spatial: bool | None = None,
     dropout: float | None = None,
     flip: bool | None = None,
@@ -117,6 +118,7 @@ def train_autoencoder(
         "channels": channels,
         "layers": layers,
         "kernel": kernel,
+        "residual": residual,
         "spatial": spatial,
         "dropout": dropout,
     }
@@ -143,11 +145,11 @@ def train_autoencoder(
     inputs = sets.inputs(held and (held, sets.held_condition)) | {"start": identified_start}
     settled = {"held_out": sets.set_aside}
     with RunFolder(Autoencoder.KIND, run, network | options, settled=settled, inputs=inputs) as folder:
-        feed = sets.feed(run.seed, lambda fresh: {"images": fresh.images})
+        feed = images.feed(run.seed, lambda *_: {})
         options |= {"network": network}
         phase = Phase(Autoencoder, folder, "", run, options, start, may_stop_early=bool(sets.set_aside), feed=feed)
         phase = phase.resumed()
-        trainer = images.trainer(phase, {})
+        trainer = images.trainer(phase, {"images": sets.training.images})
         first = Autoencoder(trainer.snapshot(), run.cuda)
         for image in brightest(held.images) if held else []:
             first._encode(image, progress=False)

@@ -1,5 +1,7 @@
 //! CPU tensors as slices.
 
+use std::marker::PhantomData;
+
 use tch::{Device, Kind, Tensor};
 
 use super::shim;
@@ -12,7 +14,7 @@ pub trait Element: bytemuck::Pod + Send + Sync {
 macro_rules! elements {
     ($($type:ty => $kind:ident),+) => { $(impl Element for $type { const KIND: Kind = Kind::$kind; })+ };
 }
-elements!(f32 => Float, half::bf16 => BFloat16, u8 => Uint8, i32 => Int, i64 => Int64);
+elements!(f32 => Float, f64 => Double, half::bf16 => BFloat16, u8 => Uint8, i32 => Int, i64 => Int64);
 
 fn checked<T: Element>(tensor: &Tensor) -> (*mut T, usize) {
     assert!(tensor.device() == Device::Cpu && tensor.is_contiguous() && tensor.kind() == T::KIND);
@@ -35,6 +37,40 @@ pub fn values_mut<T: Element>(tensor: &mut Tensor) -> &mut [T] {
     assert!(count == 0 || shim::is_unshared(tensor), "only a tensor's one handle may write it");
     // SAFETY: as in `values`, and nothing else reaches the memory.
     unsafe { std::slice::from_raw_parts_mut(start, count) }
+}
+
+/// A slice that several threads read and write, each in places that no other writes meanwhile.
+#[derive(Clone, Copy)]
+pub struct SharedSlice<'a, T>(*mut [T], PhantomData<&'a mut [T]>);
+
+// SAFETY: every access is unsafe, and its caller rules out races.
+unsafe impl<T: Send> Send for SharedSlice<'_, T> {}
+unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
+
+impl<'a, T> SharedSlice<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self(slice, PhantomData)
+    }
+
+    pub fn whole(self) -> *const [T] {
+        self.0
+    }
+
+    /// # Safety
+    /// Nothing may write these places while the result lives.
+    #[inline(always)]
+    pub unsafe fn part(self, start: usize, length: usize) -> &'a [T] {
+        assert!(start <= self.0.len() && length <= self.0.len() - start);
+        unsafe { std::slice::from_raw_parts(self.0.cast::<T>().add(start), length) }
+    }
+
+    /// # Safety
+    /// Nothing else may read or write these places while the result lives.
+    #[inline(always)]
+    pub unsafe fn part_mut(self, start: usize, length: usize) -> &'a mut [T] {
+        assert!(start <= self.0.len() && length <= self.0.len() - start);
+        unsafe { std::slice::from_raw_parts_mut(self.0.cast::<T>().add(start), length) }
+    }
 }
 
 /// Starts bringing `values` into the cache, so that a product can run while they come.

@@ -42,9 +42,10 @@ impl<S: Simd> Lanes<S> {
         Self(self.0, self.0.splat_f32s(value))
     }
 
+    /// Always fused, so that every instruction set gives the same bits.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(self.0, self.0.mul_add_e_f32s(self.1, factor.1, addend.1))
+        Self(self.0, self.0.mul_add_f32s(self.1, factor.1, addend.1))
     }
 
     #[inline(always)]
@@ -53,12 +54,54 @@ impl<S: Simd> Lanes<S> {
         Self(self.0, self.0.max_f32s(other.1, self.1))
     }
 
+    #[inline(always)]
+    pub fn min(self, other: Self) -> Self {
+        Self(self.0, self.0.min_f32s(other.1, self.1))
+    }
+
+    #[inline(always)]
+    pub fn abs(self) -> Self {
+        Self(self.0, self.0.abs_f32s(self.1))
+    }
+
     /// `self` where `test` is positive, else zero.
     #[inline(always)]
     pub fn where_positive(self, test: Self) -> Self {
+        self.where_positive_else(test, self.splat(0.0))
+    }
+
+    #[inline(always)]
+    pub fn where_positive_else(self, test: Self, other: Self) -> Self {
         let simd = self.0;
-        let zero = self.splat(0.0).1;
-        Self(simd, simd.select_f32s(simd.greater_than_f32s(test.1, zero), self.1, zero))
+        Self(simd, simd.select_f32s(simd.greater_than_f32s(test.1, self.splat(0.0).1), self.1, other.1))
+    }
+
+    /// The natural logarithm of positive, normal numbers.
+    #[inline(always)]
+    pub fn ln(self) -> Self {
+        const SQRT_HALF: u32 = 0x3f35_04f3;
+        // With an integer in its low bits, this is 2^23 plus that integer.
+        const INTEGERS: f32 = 8_388_608.0;
+        let simd = self.0;
+        // self = mantissa * 2^exponent, with the mantissa from sqrt(1/2) to sqrt(2).
+        let bits = simd.add_u32s(simd.transmute_u32s_f32s(self.1), simd.splat_u32s(1f32.to_bits() - SQRT_HALF));
+        let exponent = simd.wrapping_dyn_shr_u32s(bits, simd.splat_u32s(23));
+        let exponent = simd.transmute_f32s_u32s(simd.or_u32s(exponent, simd.splat_u32s(INTEGERS.to_bits())));
+        let mantissa = simd.add_u32s(simd.and_u32s(bits, simd.splat_u32s(0x007f_ffff)), simd.splat_u32s(SQRT_HALF));
+        let mantissa = Self(simd, simd.transmute_f32s_u32s(mantissa));
+        // ln(m) = 2 atanh((m - 1) / (m + 1))
+        let ratio = (mantissa - 1.0) / (mantissa + 1.0);
+        let mut series = self.splat(2.0 / 9.0);
+        for term in [2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0] {
+            series = series.mul_add(ratio * ratio, self.splat(term));
+        }
+        (Self(simd, exponent) - (INTEGERS + 127.0)).mul_add(self.splat(std::f32::consts::LN_2), series * ratio)
+    }
+
+    #[inline(always)]
+    pub fn tanh(self) -> Self {
+        let decay = (self * -2.0).exp();
+        (self.splat(1.0) - decay) / (decay + 1.0)
     }
 
     #[inline(always)]

@@ -212,6 +212,22 @@ pub fn multiply<M: SimdBackend>(
     gather: &Gather,
     rows: Range<usize>,
     right: &Panels,
+    sums: Sums,
+) {
+    // SAFETY: `words` is borrowed.
+    unsafe { multiply_shared(simd, words, gather, rows, right, sums) }
+}
+
+/// As `multiply`, over memory whose other parts may be written meanwhile.
+///
+/// # Safety
+/// `words` must be valid, and nothing may write those that `gather` addresses.
+pub unsafe fn multiply_shared<M: SimdBackend>(
+    simd: M,
+    words: *const [f32],
+    gather: &Gather,
+    rows: Range<usize>,
+    right: &Panels,
     Sums { values: sums, stride, start, ahead }: Sums,
 ) {
     assert!(
@@ -228,7 +244,7 @@ pub fn multiply<M: SimdBackend>(
         while row < rows.end {
             prefetch(ahead.next().unwrap_or_default());
             let tile = Tile {
-                words,
+                words: words.cast(),
                 gather,
                 row,
                 panel: &right.words[panel.start * right.depth..][..panel.len() * right.depth],
@@ -252,7 +268,7 @@ pub fn multiply<M: SimdBackend>(
 
 /// A block of the product that stays in registers.
 struct Tile<'a> {
-    words: &'a [f32],
+    words: *const f32,
     gather: &'a Gather,
     row: usize,
     panel: &'a [f32],
@@ -294,7 +310,7 @@ impl Tile<'_> {
                 }
                 let mut right = panel.as_ptr();
                 for (run, &length) in gather.lengths.iter().enumerate() {
-                    let mut left = [words.as_ptr(); ROWS];
+                    let mut left = [words; ROWS];
                     for r in 0..ROWS {
                         left[r] = left[r].add(*gather.starts.get_unchecked(run * gather.rows + row + r));
                     }

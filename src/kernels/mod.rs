@@ -7,6 +7,8 @@ pub mod fused;
 pub mod images;
 pub mod inverted_residual;
 pub mod matmul;
+pub mod mixture;
+pub mod neighbourhood;
 pub mod newton_schulz;
 pub mod norm;
 pub mod strided;

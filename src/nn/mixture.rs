@@ -1,58 +1,60 @@
-//! The discretised logistic mixture of PixelCNN++, for any number of colours and levels.
-//!
-//! A pixel's outputs are rows of `components` values: the mixture's logits, a mean for each colour, a log-scale for
-//! each colour, then a coefficient for each (colour, earlier colour). Values are scaled to [-1, 1].
+//! The logistic mixture in tensor operations: the reference of its native loss and draws, and the path elsewhere.
 
 use tch::{Kind, Tensor};
 
-pub const LEAST_LOG_SCALE: f64 = -7.0;
+use crate::kernels::mixture::LEAST_LOG_SCALE;
+pub use crate::kernels::mixture::{Mixture, Targets};
 
-#[derive(Clone, Copy)]
-pub struct Mixture {
-    pub components: i64,
-    pub colours: i64,
-    pub levels: i64,
+/// The mixtures of some pixels.
+pub struct Mixtures {
+    mixture: Mixture,
+    /// Each `[.., components]`.
+    rows: Vec<Tensor>,
+    /// Each `[.., 1]`: the colours' centres, and then the unit.
+    frame: Vec<Tensor>,
 }
 
-impl Mixture {
-    pub fn outputs(self) -> i64 {
-        self.coefficient_row(self.colours, 0) * self.components
+impl Mixtures {
+    /// `outputs` are `[.., outputs]`, and `frames` are `[.., colours + 1]` for a residual mixture.
+    pub fn new(mixture: Mixture, outputs: &Tensor, frames: Option<&Tensor>) -> Self {
+        let outputs = outputs.to_kind(super::exact(outputs.kind()));
+        let whole_range =
+            || Tensor::full([mixture.colours + 1], f64::from(mixture.half_range()), (outputs.kind(), outputs.device()));
+        let frames = frames.map_or_else(whole_range, |frames| frames.to_kind(outputs.kind()));
+        Self { mixture, rows: outputs.split(mixture.components, -1), frame: frames.split(1, -1) }
     }
 
-    pub fn mean_row(self, colour: i64) -> i64 {
-        1 + colour
+    fn row(&self, index: i64) -> &Tensor {
+        &self.rows[index as usize]
     }
 
-    pub fn log_scale_row(self, colour: i64) -> i64 {
-        1 + self.colours + colour
+    fn unit(&self) -> &Tensor {
+        &self.frame[self.mixture.colours as usize]
     }
 
-    pub fn coefficient_row(self, colour: i64, earlier: i64) -> i64 {
-        1 + 2 * self.colours + colour * (colour - 1) / 2 + earlier
-    }
-
-    /// Half the distance between two scaled values.
-    pub fn half_bin(self) -> f64 {
-        1.0 / (self.levels - 1) as f64
-    }
-
-    fn scaled(self, values: &Tensor) -> Tensor {
-        values.to_kind(Kind::Float) * (2.0 * self.half_bin()) - 1.0
+    fn in_frame(&self, colour: i64, levels: &Tensor) -> Tensor {
+        (levels - &self.frame[colour as usize]) / self.unit()
     }
 
     /// Each component's log-probability of `value` `[.., 1]` for `colour`, given the earlier colours in `values`.
-    fn component_log_probs(self, rows: &[Tensor], values: &[Tensor], colour: i64, value: &Tensor) -> Tensor {
-        let row = |index: i64| &rows[index as usize];
-        let mean =
-            (0..colour).zip(values).fold(row(self.mean_row(colour)).shallow_clone(), |mean, (earlier, known)| {
-                mean.addcmul(&row(self.coefficient_row(colour, earlier)).tanh(), &self.scaled(known))
-            });
-        let inverse_scale = (-row(self.log_scale_row(colour)).clamp_min(LEAST_LOG_SCALE)).exp();
-        let middle = (self.scaled(value) - mean) * &inverse_scale;
-        let half = inverse_scale * self.half_bin();
+    fn component_log_probs(&self, values: &[Tensor], colour: i64, value: &Tensor) -> Tensor {
+        let mixture = self.mixture;
+        let mut mean = self.row(mixture.mean_row(colour)).shallow_clone();
+        for (earlier, known) in (0..colour).zip(values) {
+            let coefficient = self.row(mixture.coefficient_row(colour, earlier));
+            let known = self.in_frame(earlier, known);
+            mean = match mixture.is_residual {
+                true => mean.addcmul(coefficient, &(known - self.row(mixture.mean_row(earlier)))),
+                false => mean.addcmul(&coefficient.tanh(), &known),
+            };
+        }
+        let inverse_scale = (-self.row(mixture.log_scale_row(colour)).clamp_min(LEAST_LOG_SCALE)).exp();
+        let middle = (self.in_frame(colour, value) - mean) * &inverse_scale;
+        let half = inverse_scale * 0.5 / self.unit();
         // sigmoid(b) - sigmoid(a) = sigmoid(b) * sigmoid(-a) * (1 - e^(a - b)), which has no cancellation.
         // An edge bin takes its tail: the lowest keeps only the first factor, and the highest only the second.
-        let (has_lower, has_upper) = (value.gt(0).to_kind(Kind::Float), value.lt(self.levels - 1).to_kind(Kind::Float));
+        let has_lower = value.gt(0).to_kind(half.kind());
+        let has_upper = value.lt(mixture.levels - 1).to_kind(half.kind());
         let width = (-(&half * -2.0).expm1()).clamp_min(1e-30).log();
         (&middle + &half).log_sigmoid() * &has_upper
             + (half - middle).log_sigmoid() * &has_lower
@@ -60,27 +62,35 @@ impl Mixture {
     }
 
     /// The log joint probability of each component and the first 0, 1, ... `values.len()` colours.
-    fn joints(self, rows: &[Tensor], values: &[Tensor]) -> Vec<Tensor> {
-        let mut joints = vec![rows[0].log_softmax(-1, Kind::Float)];
+    fn joints(&self, values: &[Tensor]) -> Vec<Tensor> {
+        let mut joints = vec![self.rows[0].log_softmax(-1, None)];
         for (colour, value) in values.iter().enumerate() {
-            joints.push(&joints[colour] + self.component_log_probs(rows, values, colour as i64, value));
+            joints.push(&joints[colour] + self.component_log_probs(values, colour as i64, value));
         }
         joints
     }
 
     /// The nats of each sub-pixel of `images` `[.., colours]`, given the earlier colours of its pixel.
-    pub fn nats(self, outputs: &Tensor, images: &Tensor) -> Tensor {
-        let joints = self.joints(&outputs.split(self.components, -1), &images.split(1, -1));
-        let evidence = Tensor::stack(&joints, -2).logsumexp(-1, false);
-        evidence.narrow(-1, 0, self.colours) - evidence.narrow(-1, 1, self.colours)
+    pub fn nats(&self, images: &Tensor) -> Tensor {
+        let colours = self.mixture.colours;
+        let evidence = Tensor::stack(&self.joints(&images.split(1, -1)), -2).logsumexp(-1, false);
+        evidence.narrow(-1, 0, colours) - evidence.narrow(-1, 1, colours)
     }
 
     /// `[.., levels]` logits of `colour`, given the earlier colours in `images`.
-    pub fn logits(self, outputs: &Tensor, images: &Tensor, colour: i64) -> Tensor {
-        let rows = outputs.unsqueeze(-2).split(self.components, -1);
+    pub fn logits(&self, images: &Tensor, colour: i64) -> Tensor {
+        let for_each_level = |parts: &[Tensor]| parts.iter().map(|part| part.unsqueeze(-2)).collect();
+        let wide = Self { mixture: self.mixture, rows: for_each_level(&self.rows), frame: for_each_level(&self.frame) };
         let known = &images.unsqueeze(-2).split(1, -1)[..colour as usize];
-        let candidates = Tensor::arange(self.levels, (Kind::Int64, outputs.device())).unsqueeze(1);
-        (&self.joints(&rows, known)[known.len()] + self.component_log_probs(&rows, known, colour, &candidates))
-            .logsumexp(-1, false)
+        let candidates = Tensor::arange(self.mixture.levels, (Kind::Int64, images.device())).unsqueeze(1);
+        (&wide.joints(known)[known.len()] + wide.component_log_probs(known, colour, &candidates)).logsumexp(-1, false)
+    }
+}
+
+impl Targets {
+    /// Under a layer's `outputs`.
+    pub fn nats(&self, outputs: &Tensor) -> Tensor {
+        let nats = Mixtures::new(self.mixture, outputs, self.frames.as_ref()).nats(&self.images);
+        if self.by_colour { nats } else { nats.sum_dim_intlist(-1, true, None) }
     }
 }

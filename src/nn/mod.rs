@@ -4,6 +4,8 @@ pub mod constant;
 pub mod conv;
 pub mod dense;
 pub mod images;
+pub mod mixture;
+pub mod neighbourhood;
 pub mod norm;
 pub mod params;
 pub mod pyramid;

@@ -31,6 +31,16 @@ impl BatchNorm {
         self.fold([&self.weight, &self.bias])
     }
 
+    /// As `folded`, with no gradient. Each operation is rounded once, so every machine gives the same bits.
+    pub fn folded_exactly(&self) -> [Tensor; 2] {
+        let parts = [&self.weight, &self.bias, &self.running_mean, &self.running_var];
+        let parts = parts.map(|part| part.detach().to_device(tch::Device::Cpu).contiguous());
+        let [weight, bias, mean, variance] = parts.each_ref().map(crate::backend::memory::values::<f32>);
+        let scale: Vec<f32> = (0..weight.len()).map(|k| weight[k] / (variance[k] + EPS as f32).sqrt()).collect();
+        let shift: Vec<f32> = (0..weight.len()).map(|k| bias[k] - mean[k] * scale[k]).collect();
+        [scale, shift].map(|part| Tensor::from_slice(&part).to_device(self.weight.device()))
+    }
+
     fn fold(&self, [weight, bias]: [&Tensor; 2]) -> [Tensor; 2] {
         let scale = weight * (&self.running_var + EPS).rsqrt();
         let shift = bias - &self.running_mean * &scale;

@@ -17,7 +17,9 @@ pub fn evaluate(sum: TapSum, finish: Finish) -> Tensor {
     match sum.example().device() {
         // The kernel has not yet run on a GPU, so it is opt-in.
         Device::Cuda(index)
-            if sum.example().kind() != Kind::Double && env::var("PIXELRS_CUDA_KERNELS").is_ok_and(|on| on == "1") =>
+            if sum.example().kind() != Kind::Double
+                && !matches!(finish, Finish::Mixture(_))
+                && env::var("PIXELRS_CUDA_KERNELS").is_ok_and(|on| on == "1") =>
         {
             let program = cuda::on_gpu(fused::SOURCE, index).unwrap_or_else(|error| panic!("{error}"));
             fused::finish(program, parts(&sum).collect(), &sum.bias, &finish)
@@ -39,6 +41,7 @@ fn reference(sum: &TapSum, finish: &Finish) -> Tensor {
             let logits = total.reshape([&targets.size()[..], &[-1]].concat());
             -logits.log_softmax(-1, Kind::Float).gather(-1, &targets.unsqueeze(-1), false).squeeze_dim(-1)
         }
+        Finish::Mixture(targets) => targets.nats(&total),
     }
 }
 
@@ -73,13 +76,16 @@ mod tests {
     use rand::Rng;
 
     use super::*;
-    use crate::nn::testing;
+    use crate::nn::mixture::{Mixture, Targets};
+    use crate::nn::{neighbourhood, testing};
     use crate::random::{self, Purpose};
 
     /// The output and every gradient of a random layer of awkward sizes.
     fn results(case: u64, kind: Kind, run: impl Fn(TapSum, Finish) -> Tensor) -> Vec<Tensor> {
         let rng = &mut random::stream(case, Purpose::Step, 0);
         let [n, h, w, half] = [4, 13, 31, 50].map(|most| rng.random_range(1..=most));
+        // Large images are cut into strips, however many threads there are.
+        let [n, h, w] = if case % 7 == 1 { [n.min(2), h + 30, w + 140] } else { [n, h, w] };
         let mut leaves = testing::Leaves::default();
         let terms: Vec<Term> = (0..case % 3)
             .map(|_| {
@@ -138,6 +144,28 @@ mod tests {
                 testing::assert_close(case, &results(case, Kind::BFloat16, Path::Fused), &expected, 1e-2);
             }
         }
+    }
+
+    #[test]
+    fn the_native_mixture_loss_matches_the_reference_on_every_instruction_set() {
+        testing::compare_instruction_sets(|case, kind, isa| {
+            let rng = &mut random::stream(case, Purpose::Step, 0);
+            let [n, h, w, colours, components] = [3, 9, 31, 4, 20].map(|most| rng.random_range(1..=most));
+            let levels = [2, 7, 256][case as usize % 3];
+            let mixture = Mixture { components, colours, levels, is_residual: case % 2 == 0 };
+            let images = random::integers(rng, n * h * w * colours, levels).view([n, h, w, colours]);
+            let frames = mixture.is_residual.then(|| neighbourhood::describe(&images, levels, Kind::Float).frames);
+            let mut leaves = testing::Leaves::default();
+            let addends = vec![leaves.normal(rng, &[n, h, w, mixture.outputs()], 0.7, kind)];
+            let bias = leaves.normal(rng, &[1, mixture.outputs()], 0.3, Kind::Float);
+            let sum = TapSum { terms: Vec::new(), addends, bias };
+            let finish = Finish::Mixture(Targets { mixture, images, frames, by_colour: false });
+            let nats = match isa {
+                Some(isa) => sum.run_on(isa, finish),
+                None => reference(&sum, &finish),
+            };
+            leaves.with_gradients(nats, rng)
+        });
     }
 
     #[test]

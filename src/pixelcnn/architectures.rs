@@ -2,12 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use super::config::{Arch, Config, Head};
-use super::graph::{Graph, Id, PIXELS, Spec};
-use super::logistic::Mixture;
+use super::config::{Arch, Config};
+use super::graph::{CONTEXT, Graph, Id, PIXELS, Spec};
 use crate::error::Result;
 use crate::kernels::Tap;
 use crate::nn::Activation::{self, Gate, Identity, Relu};
+use crate::nn::mixture::Mixture;
+use crate::nn::neighbourhood::{CONTEXT_FEATURES, VALUE_FEATURES};
 use crate::nn::params::Scope;
 
 /// How far the first layer of `masked` and `gated` reaches: a 7x7 kernel.
@@ -45,11 +46,20 @@ fn elementwise(addends: Vec<Id>, width: i64, activation: Activation) -> Spec {
     }
 }
 
+/// Adds a 1x1 convolution of the context, if the network has one.
+fn with_context(mut spec: Spec, config: &Config) -> Spec {
+    spec.links.extend(config.residual.then(|| ("context", CONTEXT, vec![Tap::CENTRE])));
+    spec
+}
+
 pub fn build(config: &Config, scope: &Scope) -> Result<Graph> {
-    let Config { colours, levels, mixtures, head_channels, .. } = *config;
-    let pixel_width = colours * (config.embedding + i64::from(config.scaled_range().is_some()));
-    let map_width = config.map_channels().unwrap_or(0);
-    let mut graph = Graph::new(pixel_width, map_width, config.groups(), config.has_condition_bias(), scope.device());
+    let Config { colours, levels, head_channels, residual, .. } = *config;
+    let [value_features, context_features] = match residual {
+        true => [VALUE_FEATURES as i64, CONTEXT_FEATURES as i64],
+        false => [config.embedding + i64::from(config.scaled_range().is_some()), 0],
+    };
+    let widths = [colours * value_features, config.map_channels().unwrap_or(0), colours * context_features];
+    let mut graph = Graph::new(widths, config.groups(), config.has_condition_bias(), scope.device());
     let mut top = match config.arch {
         Arch::Masked => masked(config, scope, &mut graph),
         Arch::SingleStack => single_stack(config, scope, &mut graph),
@@ -58,11 +68,10 @@ pub fn build(config: &Config, scope: &Scope) -> Result<Graph> {
     if head_channels > 0 {
         top = graph.add(&scope.at("hidden"), pointwise("conv", top, head_channels, Relu))?;
     }
-    let outputs = match config.head {
-        Head::Softmax => colours * levels,
-        Head::Logistic => Mixture { components: mixtures, colours, levels }.outputs(),
-    };
-    graph.add(&scope.at("head"), pointwise("conv", top, outputs, Identity))?;
+    let outputs = config.mixture().map_or(colours * levels, Mixture::outputs);
+    // Through the context, the means are a linear prediction from the neighbours, plus the network's correction.
+    let head = with_context(pointwise("conv", top, outputs, Identity), config);
+    graph.add(&scope.at("head"), Spec { gain: if residual { 0.1 } else { 1.0 }, ..head })?;
     Ok(graph)
 }
 
@@ -74,7 +83,7 @@ fn layers<'a>(config: &Config, scope: &Scope<'a>) -> Vec<(Scope<'a>, i64)> {
 /// The original: residual bottlenecks of ReLUs around `channels` inner features. It has the blind spot.
 fn masked(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
     let Config { channels, kernel, dropout, .. } = *config;
-    let stem = convolution("conv", PIXELS, causal(STEM, 1), 2 * channels, Identity);
+    let stem = with_context(convolution("conv", PIXELS, causal(STEM, 1), 2 * channels, Identity), config);
     let mut trunk = graph.add(&scope.at("stem"), Spec { is_conditioned: true, ..stem })?;
     for (scope, dilation) in layers(config, scope) {
         let active = graph.add(&scope, elementwise(vec![trunk], 2 * channels, Relu))?;
@@ -94,6 +103,7 @@ fn single_stack(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id>
     let Config { channels, kernel, dropout, .. } = *config;
     layers(config, scope).into_iter().try_fold(PIXELS, |source, (scope, dilation)| {
         let gate = convolution("conv", source, causal(kernel / 2, dilation), channels, Gate);
+        let gate = if source == PIXELS { with_context(gate, config) } else { gate };
         let has_bias = config.map_channels().is_some();
         graph.add(&scope, Spec { has_bias, is_conditioned: true, has_norm: true, dropout, ..gate })
     })
@@ -106,7 +116,7 @@ fn gated(config: &Config, scope: &Scope, graph: &mut Graph) -> Result<Id> {
     let above = convolution("conv", PIXELS, rectangle(-STEM..=-1, -STEM..=STEM, 1), channels, Identity);
     let mut vertical = graph.add(&scope.at("above"), above)?;
     let left = convolution("conv", PIXELS, rectangle(0..=0, -STEM..=0, 1), channels, Identity);
-    let mut horizontal = graph.add(&scope.at("left"), left)?;
+    let mut horizontal = graph.add(&scope.at("left"), with_context(left, config))?;
     for (remaining, (scope, dilation)) in (0..config.layers).rev().zip(layers(config, scope)) {
         let rows =
             convolution("conv", vertical, rectangle(-reach..=0, -reach..=reach, dilation), 2 * channels, Identity);

@@ -6,10 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tch::{Device, Kind, Tensor};
 
-use super::PixelCnn;
 use super::config::{self, Condition, Preparation};
 use super::image_set::ImageSet;
 use super::recipe::{self, Extent};
+use super::{PixelCnn, mean_nats};
 use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure, ensure_within, invalid};
@@ -140,13 +140,15 @@ pub struct Options {
     flip: Option<bool>,
     #[serde(skip_serializing)]
     preparation: Option<Preparation>,
+    #[serde(skip_serializing)]
+    extent: Option<Extent>,
 }
 
 impl Options {
     fn of(config: &Config, flip: Option<bool>) -> Self {
         let network = recipe::Options::of(&config.pixelcnn);
         let latent = config.pixelcnn.condition.vector_size();
-        Self { network, decoder: Some(config.decoder), latent, flip, preparation: None }
+        Self { network, decoder: Some(config.decoder), latent, flip, preparation: None, extent: None }
     }
 
     fn config_to_train(&self, images: &Tensor, extent: Extent, run: &Run) -> Result<Config> {
@@ -170,7 +172,7 @@ impl Reconstruction {
     pub fn new(options: Options, job: &Job) -> Result<Self> {
         let Job { run, data, start, .. } = job;
         let images = data.images()?;
-        let dataset = ImageSet::new(data, options.flip, run)?;
+        let dataset = ImageSet::new(data, options.flip, options.extent, run)?;
         let mut model = match start {
             Some(start) => {
                 Model::<Autoencoder>::to_fine_tune(start, run.device, |own| options.config_to_fine_tune(own))?
@@ -182,10 +184,10 @@ impl Reconstruction {
         model.config.pixelcnn.check_images_of_own_size(images)?;
         model.config.pixelcnn = model.config.pixelcnn.trained_on(dataset.size, options.preparation)?;
         if let (Decoder::PixelCnn(decoder), None) = (&model.network.decoder, start) {
-            recipe::initialise(decoder, images);
+            super::start::initialise_for(decoder, images);
         }
         let arch = model.config.pixelcnn.arch;
-        let plan = recipe::plan(arch, dataset.extent, run);
+        let plan = recipe::plan_for(&model.config.pixelcnn, dataset.extent, run);
         let optimiser = Optimiser::new(&model.params.entries, recipe::settings(arch, &plan, run.may_stop_early));
         Ok(Self { model, optimiser, dataset, plan, run: *run })
     }
@@ -219,7 +221,7 @@ impl Objective for Reconstruction {
                 let conditioning = decoder.conditioner.forward(Some(&codes), step.precision);
                 let nats =
                     decoder.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout"));
-                ("bits_per_dim", nats.mean(None), LN_2)
+                ("bits_per_dim", mean_nats(&nats, &images).mean(None), LN_2)
             }
             // Reported for values in [0, 1].
             Decoder::Mse(decoder) => {

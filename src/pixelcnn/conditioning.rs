@@ -5,6 +5,7 @@ use std::ops::Range;
 use tch::{Device, Kind, Tensor};
 
 use super::config::{CATEGORY_FEATURES, Condition, Config, LEARNED_MAP_CHANNELS, MOST_CONDITION_SIZE, Units};
+use crate::backend::memory::values;
 use crate::error::{Result, ensure, ensure_within, invalid};
 use crate::model::Network;
 use crate::nn;
@@ -183,7 +184,7 @@ impl Conditioner {
         let standard = standardiser.forward(&measurements);
         if standard.dim() == 2 {
             // A standardised vector shrinks to the length of a one-hot one, so that one learning rate suits both.
-            return self.of_vectors(&standard, (standard.size()[1] as f64).powf(-0.5), precision);
+            return self.of_vectors(&standard, (standard.size()[1] as f64).sqrt().recip(), precision);
         }
         let embedded = self.categories.as_ref().map(|categories| categories.forward(&measurements).to_kind(exact));
         let map = embedded.map_or_else(|| standard.shallow_clone(), |embedded| Tensor::cat(&[&standard, &embedded], 3));
@@ -198,7 +199,10 @@ impl Conditioner {
             (_, Some(upsampler)) => Some(upsampler.forward(&vectors.to_kind(precision))),
             _ => None,
         };
-        let bias = |weight: &Tensor| (vectors * gain).matmul(&weight.to_kind(vectors.kind())).to_kind(Kind::Float);
+        let bias = |weight: &Tensor| match (&self.condition, vectors.kind(), self.device) {
+            (Condition::Vector { .. }, Kind::Double, Device::Cpu) => product_in_order(&(vectors * gain), weight),
+            _ => (vectors * gain).matmul(&weight.to_kind(vectors.kind())).to_kind(Kind::Float),
+        };
         Conditioning { bias: self.bias.as_ref().map(bias), map }
     }
 
@@ -236,6 +240,19 @@ impl Conditioner {
         };
         Ok(Conditioning { bias: bias.map(for_each_image), map: map.map(for_each_image) })
     }
+}
+
+/// The f32 product of f64 `vectors` and `weight`, with no gradient. Every machine adds its terms in the same order.
+fn product_in_order(vectors: &Tensor, weight: &Tensor) -> Tensor {
+    let (length, columns) = weight.size2().expect("a matrix");
+    let [vectors, weight] = [vectors, weight].map(|matrix| matrix.detach().contiguous());
+    let mut sums = vec![0.0; (vectors.size()[0] * columns) as usize];
+    for (vector, sums) in values::<f64>(&vectors).chunks(length as usize).zip(sums.chunks_mut(columns as usize)) {
+        for (factor, row) in vector.iter().zip(values::<f32>(&weight).chunks(columns as usize)) {
+            sums.iter_mut().zip(row).for_each(|(sum, &entry)| *sum += factor * f64::from(entry));
+        }
+    }
+    Tensor::from_slice(&sums).view([-1, columns]).to_kind(Kind::Float)
 }
 
 /// `[N]` int64, from the last channel of maps that come with a class.

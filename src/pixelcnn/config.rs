@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
 use crate::error::{Result, ensure, ensure_within};
+use crate::nn::mixture::Mixture;
+use crate::nn::neighbourhood::MOST_COLOURS;
 use crate::text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,6 +105,9 @@ pub struct Config {
     pub mixtures: i64,
     /// Learned features of each input value, beside the scaled value.
     pub embedding: i64,
+    /// Whether each pixel is predicted as a correction to its neighbours. See `nn::neighbourhood`.
+    #[serde(default)]
+    pub residual: bool,
     pub dropout: f64,
     pub condition: Condition,
     /// Whether the condition's vector also becomes a map, through a small upsampling network.
@@ -124,7 +129,7 @@ impl Config {
     pub fn check(&self) -> Result<()> {
         ensure!(
             [self.height, self.width].iter().all(|side| (1..=MOST_SIDE).contains(side)),
-            "a PixelCNN's height and width must be from 1 to at most {MOST_SIDE}, not {} and {}: pass size=, such as size=32",
+            "a PixelCNN's height and width must be from 1 to at most {MOST_SIDE}, not {} and {}: pass size= or crop=, such as crop=32",
             self.height,
             self.width
         );
@@ -161,7 +166,21 @@ impl Config {
             !self.spatial || !matches!(self.condition, Condition::None | Condition::Map { .. }),
             "spatial=True learns a map from classes, vectors or captions, and this model has none of those"
         );
+        ensure!(
+            !self.residual || (self.head == Head::Logistic && self.embedding == 0),
+            "residual=True needs head=\"logistic\", and takes no embedding"
+        );
+        ensure!(
+            !self.residual || self.colours <= MOST_COLOURS as i64,
+            "residual=True takes images of at most {MOST_COLOURS} channels, not {}",
+            self.colours
+        );
         Ok(())
+    }
+
+    pub fn mixture(&self) -> Option<Mixture> {
+        let Config { head, mixtures, colours, levels, residual, .. } = *self;
+        (head == Head::Logistic).then_some(Mixture { components: mixtures, colours, levels, is_residual: residual })
     }
 
     pub fn size(&self) -> [i64; 2] {

@@ -11,16 +11,19 @@ use tch::{Device, Kind, Tensor};
 use super::conditioning::Conditioning;
 use crate::error::Result;
 use crate::kernels::{Reach, Tap};
+use crate::nn::neighbourhood::NEIGHBOURS;
 use crate::nn::norm::BatchNorm;
 use crate::nn::params::{Init, Role, Scope};
 use crate::nn::tap_sum::{self, Finish, TapSum, Term};
 use crate::nn::{self, Activation, Mode};
 
-/// Names a feature map: the embedded image, the conditioning map, or a layer's output.
+/// Names a feature map: the embedded image, the conditioning map, what is known of each pixel's neighbours, or a
+/// layer's output.
 pub type Id = usize;
 pub const PIXELS: Id = 0;
 pub const MAP: Id = 1;
-pub const FIRST_LAYER: Id = 2;
+pub const CONTEXT: Id = 2;
+pub const FIRST_LAYER: Id = 3;
 
 #[derive(Clone, Copy)]
 pub struct Features {
@@ -78,11 +81,15 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// A map of width 0 is absent.
-    pub fn new(pixel_width: i64, map_width: i64, groups: i64, has_condition_bias: bool, device: Device) -> Self {
-        let features =
-            vec![Features { width: pixel_width, is_early: false }, Features { width: map_width, is_early: true }];
+    /// `widths` are those of the inputs, by `Id`. One of width 0 is absent.
+    pub fn new(widths: [i64; FIRST_LAYER], groups: i64, has_condition_bias: bool, device: Device) -> Self {
+        let features = (0..).zip(widths).map(|(id, width)| Features { width, is_early: id == MAP }).collect();
         Self { features, layers: Vec::new(), groups, conditioned_columns: 0, has_condition_bias, device }
+    }
+
+    /// The pixels that the context is made of. A pixel's own features depend on them too.
+    pub fn neighbours(&self) -> &'static [Tap] {
+        if self.features[CONTEXT].width > 0 { &NEIGHBOURS } else { &[] }
     }
 
     /// One group's share of `width` features.
@@ -189,14 +196,14 @@ impl Graph {
     /// Runs every layer, and ends the last with `finish`. Dropout is on where there is `noise` for it.
     pub fn forward(
         &self,
-        pixels: Tensor,
+        (pixels, context): (Tensor, Option<Tensor>),
         conditioning: &Conditioning,
         finish: Finish,
         mode: Mode,
         noise: Option<&Tensor>,
     ) -> Tensor {
         let map = conditioning.map.as_ref().map(|map| map.to_kind(mode.precision));
-        let mut maps = vec![Some(pixels), map];
+        let mut maps = vec![Some(pixels), map, context];
         let mut finish = Some(finish);
         let widths =
             self.layers.iter().zip(&self.features[FIRST_LAYER..]).filter(|(layer, _)| layer.condition.is_some());
@@ -243,7 +250,7 @@ impl Graph {
 
     /// How many rows above its own an output can depend on.
     pub fn rows_seen(&self) -> i64 {
-        let mut seen = vec![0; FIRST_LAYER];
+        let mut seen = vec![Reach::of(self.neighbours()).top as i64; FIRST_LAYER];
         for layer in &self.layers {
             let linked = layer.links.iter().map(|link| seen[link.source] + Reach::of(&link.taps).top as i64);
             seen.push(linked.chain(layer.addends.iter().map(|&addend| seen[addend])).max().unwrap_or(0));
@@ -253,17 +260,19 @@ impl Graph {
 
     /// The (y, x) of every pixel that a path of taps inside the image joins to the outputs at `target`.
     pub fn receptive_field(&self, target: (i64, i64), width: i64) -> BTreeSet<(i64, i64)> {
+        let read = |sites: &BTreeSet<(i64, i64)>, taps: &[Tap]| -> BTreeSet<_> {
+            let read = taps.iter().flat_map(|tap| sites.iter().map(|(y, x)| (y + tap.dy, x + tap.dx)));
+            read.filter(|(y, x)| *y >= 0 && (0..width).contains(x)).collect()
+        };
         let mut reached = vec![BTreeSet::new(); self.features.len()];
         reached[self.features.len() - 1].insert(target);
         for (index, layer) in self.layers.iter().enumerate().rev() {
             let sites = std::mem::take(&mut reached[FIRST_LAYER + index]);
             layer.addends.iter().for_each(|&addend| reached[addend].extend(&sites));
-            for link in &layer.links {
-                let read = link.taps.iter().flat_map(|tap| sites.iter().map(|(y, x)| (y + tap.dy, x + tap.dx)));
-                reached[link.source].extend(read.filter(|(y, x)| *y >= 0 && (0..width).contains(x)));
-            }
+            layer.links.iter().for_each(|link| reached[link.source].extend(read(&sites, &link.taps)));
         }
-        reached.swap_remove(PIXELS)
+        let neighbours = read(&(&reached[PIXELS] | &reached[CONTEXT]), self.neighbours());
+        &reached[PIXELS] | &neighbours
     }
 }
 

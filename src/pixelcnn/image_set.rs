@@ -26,7 +26,7 @@ pub struct ImageSet {
 }
 
 impl ImageSet {
-    pub fn new(data: &Dataset, flip: Option<bool>, run: &Run) -> Result<Self> {
+    pub fn new(data: &Dataset, flip: Option<bool>, extent: Option<Extent>, run: &Run) -> Result<Self> {
         let images = data.images()?;
         let (count, height, width, _) = images.size4().expect("a batch of images");
         Ok(Self {
@@ -35,7 +35,12 @@ impl ImageSet {
             ownership: None,
             flip: flip.unwrap_or(false),
             size: [height, width],
-            extent: Extent { examples: count as usize, pixels: height * width, changes: run.rereads },
+            extent: extent.unwrap_or(Extent {
+                examples: count as usize,
+                pixels: height * width,
+                changes: false,
+                are_crops: false,
+            }),
         })
     }
 
@@ -62,8 +67,14 @@ impl ImageSet {
         }
     }
 
+    /// Where only a sample of the examples is stored, the indices of some of those, which fed ones will replace.
+    pub fn stored(&self, batch: &Tensor) -> Tensor {
+        batch.remainder(self.images.count() as i64)
+    }
+
     /// The host's part of a step, with the dropout of any `network`.
     pub fn random_inputs(&self, batch: &Tensor, network: Option<&PixelCnn>, rng: &mut Stream) -> Inputs {
+        let batch = &self.stored(batch);
         let count = batch.size()[0];
         let owners = self.ownership.as_ref();
         let rows = owners.map_or_else(|| batch.shallow_clone(), |owners| Tensor::from_slice(&owners.pick(batch, rng)));

@@ -8,7 +8,8 @@ use tch::{Kind, Tensor};
 
 use super::config::{Condition, Preparation};
 use super::image_set::ImageSet;
-use super::{PixelCnn, recipe};
+use super::recipe::{self, Extent};
+use super::{PixelCnn, mean_nats};
 use crate::backend::replay::Inputs;
 use crate::checkpoint::Checkpoint;
 use crate::error::{Result, ensure};
@@ -30,14 +31,17 @@ pub struct Options {
     pub condition: Option<Condition>,
     #[serde(skip_serializing)]
     pub preparation: Option<Preparation>,
+    /// Where batches are fed. The data is then only a sample.
+    #[serde(skip_serializing)]
+    pub extent: Option<Extent>,
 }
 
 pub struct Likelihood {
     model: Model<PixelCnn>,
     optimiser: Optimiser,
     dataset: ImageSet,
-    /// Of each image's loss, with a mean of one.
-    weights: Option<Examples>,
+    /// Of each image's loss, with a mean of one, and the mean that they were given with.
+    weights: Option<(Examples, f64)>,
     plan: TrainingPlan,
     run: Run,
 }
@@ -48,7 +52,7 @@ impl Likelihood {
         let Job { run, data, start, encoder, .. } = job;
         let images = data.images()?;
         let count = images.size()[0];
-        let mut dataset = ImageSet::new(data, options.flip, run)?;
+        let mut dataset = ImageSet::new(data, options.flip, options.extent, run)?;
         let mut model = match start {
             Some(start) => {
                 Model::<PixelCnn>::to_fine_tune(start, run.device, |own| options.network.config_to_fine_tune(own))?
@@ -66,26 +70,26 @@ impl Likelihood {
         model.config.check_images(images)?;
         let conditions = dataset.take_conditions(data, &network.conditioner, run)?;
         if start.is_none() {
-            recipe::initialise(network, images);
+            super::start::initialise_for(network, images);
             conditions.iter().for_each(|values| network.conditioner.fit(values));
         }
-        let plan = recipe::plan(model.config.arch, dataset.extent, run);
+        let plan = recipe::plan_for(&model.config, dataset.extent, run);
         let trained = model.params.entries.iter().filter(|param| !param.name.starts_with("condition.text."));
         let optimiser = Optimiser::new(trained, recipe::settings(model.config.arch, &plan, run.may_stop_early));
         let weights = data.tensor("weights").map(|weights| normalised(weights, count)).transpose()?;
-        let weights = weights.map(|weights| Examples::new(&weights, run.device));
+        let weights = weights.map(|(weights, mean)| (Examples::new(&weights, run.device), mean));
         Ok(Self { model, optimiser, dataset, weights, plan, run: *run })
     }
 }
 
 /// Scaled to a mean of one, so that their unit changes neither the gradient's size nor that of the logged loss.
-fn normalised(weights: &Tensor, count: i64) -> Result<Tensor> {
+fn normalised(weights: &Tensor, count: i64) -> Result<(Tensor, f64)> {
     ensure!(weights.size() == [count], "weights must be one number for each of the {count} images");
     let weights = weights.to_kind(Kind::Double);
     let mean = weights.mean(None).double_value(&[]);
     let least = weights.min().double_value(&[]);
     ensure!(mean.is_finite() && mean > 0.0 && least >= 0.0, "weights must be finite, not negative, and not all zero");
-    Ok((weights / mean).to_kind(Kind::Float))
+    Ok(((weights / mean).to_kind(Kind::Float), mean))
 }
 
 impl Objective for Likelihood {
@@ -100,13 +104,18 @@ impl Objective for Likelihood {
 
     fn random_inputs(&self, batch: &Tensor, rng: &mut Stream) -> Inputs {
         let mut inputs = self.dataset.random_inputs(batch, Some(&self.model.network), rng);
-        inputs.extend(self.weights.as_ref().map(|weights| ("weights", weights.pick(batch))));
+        inputs.extend(self.weights.as_ref().map(|(weights, _)| ("weights", weights.pick(&self.dataset.stored(batch)))));
         inputs
     }
 
     fn fresh_inputs(&self, fresh: &Dataset, rng: &mut Stream) -> Result<Inputs> {
         let conditioner = &self.model.network.conditioner;
-        self.dataset.fresh_inputs(fresh, &self.model.config, Some(conditioner), self.run.precision, rng)
+        let mut inputs =
+            self.dataset.fresh_inputs(fresh, &self.model.config, Some(conditioner), self.run.precision, rng)?;
+        if let Some((weights, (_, mean))) = fresh.tensor("weights").zip(self.weights.as_ref()) {
+            inputs.insert("fresh weights", (weights / *mean).to_kind(Kind::Float));
+        }
+        Ok(inputs)
     }
 
     fn step(&mut self, step: &mut Step) {
@@ -114,13 +123,11 @@ impl Objective for Likelihood {
         let (images, conditions) = self.dataset.take(step.inputs);
         let conditioning = network.conditioner.forward(conditions.as_ref(), step.precision);
         let nats = network.nats(&images, &conditioning, Mode::training(step.precision), step.inputs.get("dropout"));
-        let loss = match &self.weights {
-            Some(weights) => {
-                let of_each_image = nats.reshape([images.size()[0], -1]).mean_dim(1, false, None);
-                (of_each_image * weights.rows(&step.inputs["weights"])).mean(None)
-            }
-            None => nats.mean(None),
-        };
+        let mut losses = mean_nats(&nats, &images);
+        if let Some((weights, _)) = &self.weights {
+            losses *= weights.rows_unless(step.inputs.get("fresh weights"), &step.inputs["weights"]);
+        }
+        let loss = losses.mean(None);
         step.minimise(&mut self.optimiser, &loss);
         step.log("bits_per_dim", &(loss / LN_2));
     }

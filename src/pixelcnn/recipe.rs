@@ -1,13 +1,11 @@
 //! The defaults: which network and optimiser a user's options, data and budget get.
 
-use std::f64::consts::{FRAC_1_SQRT_2, TAU};
-
 use serde::{Deserialize, Serialize};
 use tch::{Kind, Tensor};
 
-use super::PixelCnn;
 use super::config::{Arch, Condition, Config, Head, Preparation};
 use crate::error::Result;
+use crate::nn::neighbourhood::MOST_COLOURS;
 use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Run, TrainingPlan, refuse_changes};
 
@@ -24,6 +22,8 @@ pub struct Extent {
     pub pixels: i64,
     /// Whether each reading of an example differs.
     pub changes: bool,
+    /// Whether examples are crops of larger pictures.
+    pub are_crops: bool,
 }
 
 impl Extent {
@@ -47,6 +47,29 @@ const LARGE: Scale = Scale { channels: 96, layers: 12 };
 /// The single stack's, at any budget.
 const TUTORIAL: Scale = Scale { channels: 16, layers: 8 };
 
+impl Scale {
+    fn of(minutes: f64) -> Self {
+        match minutes {
+            ..SHORT_MINUTES => SMALL,
+            ..60.0 => MEDIUM,
+            _ => LARGE,
+        }
+    }
+
+    /// They gain more from depth than from width.
+    fn of_photographs(minutes: f64, extent: Extent) -> Self {
+        match minutes {
+            ..1.0 => SMALL,
+            // Such a model will run over whole pictures, where a fraction of the time is worth a few more bits.
+            ..60.0 if extent.are_crops => SMALL,
+            ..SHORT_MINUTES => Self { channels: 32, layers: 8 },
+            ..20.0 => Self { channels: 32, layers: 12 },
+            ..240.0 => Self { channels: 48, layers: 16 },
+            _ => Self { channels: 96, layers: 20 },
+        }
+    }
+}
+
 /// An absent value is the recipe's to choose. See `Config` for each one's meaning.
 #[derive(Clone, Default, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
@@ -61,6 +84,7 @@ pub struct Options {
     pub head_channels: Option<i64>,
     pub mixtures: Option<i64>,
     pub embedding: Option<i64>,
+    pub residual: Option<bool>,
     pub dropout: Option<f64>,
     pub spatial: Option<bool>,
 }
@@ -79,6 +103,7 @@ impl Options {
             head_channels: Some(config.head_channels),
             mixtures: Some(config.mixtures),
             embedding: Some(config.embedding),
+            residual: Some(config.residual),
             dropout: Some(config.dropout),
             spatial: Some(config.spatial),
         }
@@ -103,12 +128,13 @@ impl Options {
         }
         // Rounded, so that a budget in minutes comes back as it was given.
         let minutes = (epochs * extent.nominal_minutes() * 1e6).round() / 1e6;
-        let scale = match minutes {
-            ..SHORT_MINUTES => SMALL,
-            ..60.0 => MEDIUM,
-            _ => LARGE,
-        };
-        self.config([height, width, colours], condition, scale)
+        let may_be_residual = self.head != Some(Head::Softmax)
+            && self.embedding.unwrap_or(0) == 0
+            && self.arch() != Arch::SingleStack
+            && colours <= MOST_COLOURS as i64;
+        let residual = self.residual.unwrap_or_else(|| may_be_residual && are_photographs(images));
+        let scale = if residual { Scale::of_photographs(minutes, extent) } else { Scale::of(minutes) };
+        Self { residual: Some(residual), ..self.clone() }.config([height, width, colours], condition, scale)
     }
 
     /// A trained network takes a new dropout, and no other change.
@@ -120,7 +146,8 @@ impl Options {
 
     pub fn config(&self, [height, width, colours]: [i64; 3], condition: Condition, scale: Scale) -> Config {
         let arch = self.arch();
-        let head = self.head.unwrap_or(Head::Softmax);
+        let residual = self.residual.unwrap_or(false);
+        let head = self.head.unwrap_or(if residual { Head::Logistic } else { Head::Softmax });
         let levels = self.levels.unwrap_or(256);
         let is_tutorial = arch == Arch::SingleStack;
         let scale = if is_tutorial { TUTORIAL } else { scale };
@@ -128,7 +155,7 @@ impl Options {
         let groups = if head == Head::Softmax { colours } else { 1 };
         let channels = self.channels.unwrap_or(scale.channels.max(groups.saturating_mul(16)));
         // Digits gain from seeing far, and photographs from seeing their nearest pixels in every layer.
-        let is_dilated = arch == Arch::Gated && colours == 1;
+        let is_dilated = arch == Arch::Gated && colours == 1 && !residual;
         let embedding = match levels {
             257.. if head == Head::Softmax => 32,
             _ if is_tutorial || head == Head::Logistic => 0,
@@ -146,14 +173,46 @@ impl Options {
             kernel: self.kernel.unwrap_or(if is_tutorial { 7 } else { 3 }),
             dilations: self.dilations.clone().unwrap_or(if is_dilated { vec![1, 2, 4, 1] } else { vec![1] }),
             head_channels: self.head_channels.unwrap_or(if is_tutorial { 0 } else { channels.saturating_mul(2) }),
-            mixtures: self.mixtures.unwrap_or(10),
+            mixtures: self.mixtures.unwrap_or(if residual { 8 } else { 10 }),
             embedding: self.embedding.unwrap_or(embedding),
+            residual,
             dropout: self.dropout.unwrap_or(0.0),
             condition,
             spatial: self.spatial.unwrap_or(false),
             preparation: Some(Preparation::default()),
         }
     }
+}
+
+/// Whether values vary by small steps from one pixel to the next. Digits and drawings are flat with sharp edges, and
+/// tokens have no order.
+fn are_photographs(images: &Tensor) -> bool {
+    const LEAST_VALUES: i64 = 32;
+    const LEAST_CHANGING_SHARE: f64 = 0.1;
+    /// Of the median step between two unrelated pixels.
+    const MOST_STEP: f64 = 0.3;
+    let some = images.slice(0, 0, None, images.numel().div_ceil(1 << 19) as i64).to_kind(Kind::Int64);
+    let some = some.flatten(0, 1);
+    if some.size()[1] < 2 || some.view(-1).bincount(None::<Tensor>, 0).gt(0).sum(None).int64_value(&[]) < LEAST_VALUES {
+        return false;
+    }
+    let steps = (some.slice(1, 1, None, 1) - some.slice(1, 0, -1, 1)).abs();
+    let pixels = some.flatten(0, 1);
+    // The golden ratio never brings two images into step.
+    let unrelated = (&pixels - pixels.roll((pixels.size()[0] as f64 * 0.382) as i64, 0)).abs();
+    let [steps, unrelated] = [steps, unrelated].map(|all| all.masked_select(&all.gt(0)));
+    let median = |all: &Tensor| all.median().double_value(&[]);
+    let changing_share = steps.numel() as f64 / some.numel() as f64;
+    // Where most of a picture is flat, the rest must be all the smoother: it may be only blurred edges.
+    let most_step = MOST_STEP * (changing_share / 0.6).min(1.0);
+    changing_share >= LEAST_CHANGING_SHARE && unrelated.numel() > 0 && median(&steps) <= most_step * median(&unrelated)
+}
+
+/// As `plan`, for a network that is settled.
+pub fn plan_for(config: &Config, extent: Extent, run: &Run) -> TrainingPlan {
+    let plan = plan(config.arch, extent, run);
+    let is_quick = config.residual && config.arch != Arch::SingleStack && config.channels * config.layers <= 256;
+    TrainingPlan { lr: run.lr.unwrap_or(if is_quick { 2.0 * plan.lr } else { plan.lr }), ..plan }
 }
 
 pub fn plan(arch: Arch, extent: Extent, run: &Run) -> TrainingPlan {
@@ -182,35 +241,4 @@ pub fn settings(arch: Arch, plan: &TrainingPlan, may_stop_early: bool) -> Settin
     let adam = Settings::adam(plan.lr, [0.9, 0.99], Schedule::Trapezoid { warm_up: 150, decay: 0.97 });
     let ema = may_stop_early.then_some(0.05);
     Settings { table_rate: 3.0, muon_rate: Some(1.0), decay: 0.05, clip: Some(1.0), ema, ..adam }
-}
-
-/// Ordered values start as sinusoids, from half a cycle over the range up to one cycle in four values.
-pub fn initialise_embedding(network: &PixelCnn) {
-    let Config { colours, levels, embedding: width, .. } = network.config;
-    if let Some(embedding) = network.embedding.as_ref().filter(|_| network.config.scaled_range().is_some()) {
-        let octaves = ((width - 1) / 2).max(1) as f64;
-        let wave = |feature: i64, value: i64| {
-            let cycles = 0.5 * (levels as f64 / 2.0).powf((feature / 2) as f64 / octaves);
-            (TAU * (cycles * value as f64 / levels as f64 + (feature % 2) as f64 / 4.0)).sin()
-        };
-        let row = |value| (0..width).map(move |feature| (wave(feature, value) - wave(feature, 0)) * FRAC_1_SQRT_2);
-        let table: Vec<f64> = (0..colours).flat_map(|_| (0..levels).flat_map(row)).collect();
-        embedding.shallow_clone().copy_(&Tensor::from_slice(&table).view([-1, width]));
-    }
-}
-
-/// Gives a new network a head start, which saves its first few hundred steps.
-pub fn initialise(network: &PixelCnn, images: &Tensor) {
-    let Config { arch, head, colours, levels, .. } = network.config;
-    initialise_embedding(network);
-    let bias = network.graph.layers.last().and_then(|layer| layer.bias.as_ref());
-    // The softmax starts at each colour's histogram.
-    if let Some(bias) = bias.filter(|_| head == Head::Softmax && arch != Arch::SingleStack) {
-        let some = images.slice(0, 0, None, images.numel().div_ceil(1 << 21) as i64).to_kind(Kind::Int64);
-        let counts = (some + Tensor::arange(colours, (Kind::Int64, images.device())) * levels)
-            .view(-1)
-            .bincount(None::<Tensor>, colours * levels);
-        let logits = (counts + 1).to_kind(Kind::Float).log();
-        bias.shallow_clone().copy_(&(&logits - logits.mean(None)));
-    }
 }

@@ -70,7 +70,8 @@ impl PixelCnn {
                 let batch = images.narrow(0, start, length).slice(1, read.start, read.end, 1);
                 let batch = batch.to_device(self.graph.device).to_kind(Kind::Int64);
                 let scores = match detail {
-                    Detail::Images | Detail::Values => -self.nats(&batch, &conditioning, mode, None),
+                    Detail::Images => -self.nats(&batch, &conditioning, mode, None),
+                    Detail::Values => -self.nats_by_value(&batch, &conditioning, mode),
                     Detail::Levels => self.logits(&batch, &conditioning, mode, None).log_softmax(-1, None),
                 };
                 let scores = scores.slice(1, scored.start - read.start, None, 1);
@@ -91,7 +92,7 @@ impl PixelCnn {
         // On the CPU, the head's outputs are stored only where they are the result.
         let stored = self.graph.features.len() - usize::from(!is_gpu && detail != Detail::Levels);
         let mut widest = self.graph.features[..stored].iter().map(|features| features.width).max().unwrap_or(1);
-        if let (Some(mixture), Detail::Levels) = (self.mixture(), detail) {
+        if let (Some(mixture), Detail::Levels) = (self.config.mixture(), detail) {
             widest = widest.max(mixture.levels * mixture.components);
         }
         let seen = self.graph.rows_seen();

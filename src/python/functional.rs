@@ -100,7 +100,7 @@ impl Functional {
         detached(py, || {
             let config = network.config(shape, condition, pixelcnn::recipe::MEDIUM);
             let model = Model::<PixelCnn>::new(config, Source::Seed(seed), Device::Cpu)?;
-            pixelcnn::recipe::initialise_embedding(&model.network);
+            pixelcnn::start::initialise(&model.network);
             Ok(model.checkpoint().into())
         })
     }

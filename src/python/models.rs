@@ -1,8 +1,9 @@
 //! Trained models, whose weights never change.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use serde::Deserialize;
 
 use super::boundary::{Guarded, Precision, detached, with_progress};
@@ -11,9 +12,11 @@ use super::options::{Plain, Typed};
 use super::recorder::recorder;
 use super::tensors::PyTensor;
 use super::training::{GivenColumn, RunOptions};
-use crate::error::Result;
+use crate::codec::{self, Codec};
+use crate::error::{Result, invalid};
 use crate::features::FeatureNetwork;
 use crate::model::Model;
+use crate::nn::params::Params;
 use crate::pixelcnn::conditioning::Conditions;
 use crate::sample::{self, Sampler, SamplingOptions};
 use crate::stackgan::recipe::Scale;
@@ -40,6 +43,8 @@ enum Backend {
 #[serde(deny_unknown_fields)]
 struct PixelCnnRequest {
     count: i64,
+    /// By default the training size.
+    size: Option<[i64; 2]>,
     seed: u64,
     temperature: f64,
     top_k: Option<i64>,
@@ -49,23 +54,31 @@ struct PixelCnnRequest {
 
 struct WithSamplers {
     network: pixelcnn::PixelCnn,
-    /// By `Backend`. Each is lowered on first use.
-    samplers: [OnceCell<Sampler>; 3],
+    params: Params,
+    fingerprint: OnceCell<u16>,
+    /// By `Backend`: the one for the latest size.
+    samplers: [Cell<Option<Sampler>>; 3],
 }
 
 impl WithSamplers {
-    fn sampler(&self, backend: Backend) -> Result<&Sampler> {
+    fn codec(&self) -> Result<Codec<'_>> {
+        Codec::new(&self.network, *self.fingerprint.get_or_init(|| codec::fingerprint(&self.params)))
+    }
+
+    fn with_sampler<T>(&self, backend: Backend, size: [i64; 2], work: impl FnOnce(&Sampler) -> Result<T>) -> Result<T> {
         let network = &self.network;
         let cell = &self.samplers[backend as usize];
-        if let Some(sampler) = cell.get() {
-            return Ok(sampler);
-        }
-        let sampler = match backend {
-            Backend::Native => Sampler::native(network),
-            Backend::Tensor => Sampler::on(network, None),
-            Backend::Kernel => Sampler::persistent(network, sample::persistent::on_gpu(network.graph.device)?)?,
+        let sampler = match (cell.take().filter(|sampler| sampler.size() == size), backend) {
+            (Some(sampler), _) => sampler,
+            (_, Backend::Native) => Sampler::native(network, size)?,
+            (_, Backend::Tensor) => Sampler::on(network, size, None)?,
+            (_, Backend::Kernel) => {
+                Sampler::persistent(network, size, sample::persistent::on_gpu(network.graph.device)?)?
+            }
         };
-        Ok(cell.get_or_init(|| sampler))
+        let outcome = work(&sampler);
+        cell.set(Some(sampler));
+        outcome
     }
 }
 
@@ -76,8 +89,9 @@ pub struct PixelCnn(Guarded<WithSamplers>);
 impl PixelCnn {
     #[new]
     fn new(py: Python, checkpoint: &Checkpoint, cuda: Option<usize>) -> PyResult<Self> {
-        let network = checkpoint.model(py, cuda)?.network;
-        Ok(Self(Guarded::new(WithSamplers { network, samplers: Default::default() })))
+        let Model { network, params, .. } = checkpoint.model(py, cuda)?;
+        let fingerprint = OnceCell::new();
+        Ok(Self(Guarded::new(WithSamplers { network, params, fingerprint, samplers: Default::default() })))
     }
 
     /// Refuses an option of the wrong type, before any data is read.
@@ -105,7 +119,7 @@ impl PixelCnn {
         graphs: Option<Py<PyAny>>,
         report: Option<Py<PyAny>>,
     ) -> PyResult<PyTensor> {
-        let PixelCnnRequest { count, seed, temperature, top_k, backend } = request.0;
+        let PixelCnnRequest { count, size, seed, temperature, top_k, backend } = request.0;
         with_progress(py, report, move |progress| {
             let model = self.0.lock();
             let request = sample::Request {
@@ -116,7 +130,9 @@ impl PixelCnn {
                 known: known.as_ref().map(|(images, mask)| (&images.0, &mask.0)),
                 recorder: &|| recorder(graphs.as_ref().map(|graphs| Python::attach(|py| graphs.clone_ref(py)))),
             };
-            model.sampler(backend)?.sample(&model.network, &request, progress).map(PyTensor)
+            let size = size.unwrap_or(model.network.config.size());
+            model
+                .with_sampler(backend, size, |sampler| sampler.sample(&model.network, &request, progress).map(PyTensor))
         })
     }
 
@@ -131,6 +147,54 @@ impl PixelCnn {
     ) -> PyResult<PyTensor> {
         with_progress(py, report, move |progress| {
             self.0.lock().network.score(&images.0, &conditions(given), detail.0, progress).map(PyTensor)
+        })
+    }
+
+    fn compress(
+        &self,
+        py: Python,
+        images: PyTensor,
+        given: Option<GivenColumn>,
+        report: Option<Py<PyAny>>,
+    ) -> PyResult<Vec<Vec<u8>>> {
+        with_progress(py, report, move |progress| {
+            let model = self.0.lock();
+            let codec = model.codec()?;
+            let size = model.network.config.check_images(&images.0)?;
+            model.with_sampler(Backend::Native, size, |sampler| {
+                codec.compress(sampler, &images.0, &conditions(given), progress)
+            })
+        })
+    }
+
+    /// Each stream's height and width. Refuses one that is damaged or another model's, and a model that has no codec.
+    fn stream_sizes(&self, py: Python, streams: Vec<PyBackedBytes>) -> PyResult<Vec<(i64, i64)>> {
+        detached(py, || {
+            let model = self.0.lock();
+            let codec = model.codec()?;
+            let size = |(index, stream): (usize, &PyBackedBytes)| match codec.header(stream) {
+                Err(error) if streams.len() > 1 => Err(invalid!("stream {index}: {error}")),
+                header => Ok(header?.size.into()),
+            };
+            streams.iter().enumerate().map(size).collect()
+        })
+    }
+
+    /// The streams all have `size`.
+    fn decompress(
+        &self,
+        py: Python,
+        streams: Vec<PyBackedBytes>,
+        size: [i64; 2],
+        given: Option<GivenColumn>,
+        report: Option<Py<PyAny>>,
+    ) -> PyResult<PyTensor> {
+        with_progress(py, report, move |progress| {
+            let model = self.0.lock();
+            let codec = model.codec()?;
+            let streams: Vec<&[u8]> = streams.iter().map(|stream| &stream[..]).collect();
+            let decode = |sampler: &Sampler| codec.decompress(sampler, &streams, &conditions(given), progress);
+            model.with_sampler(Backend::Native, size, decode).map(PyTensor)
         })
     }
 

@@ -39,15 +39,13 @@ pub struct RunOptions {
     shard: Shard,
     #[serde(default)]
     may_stop_early: bool,
-    #[serde(default)]
-    rereads: bool,
 }
 
 impl From<RunOptions> for Run {
     fn from(options: RunOptions) -> Self {
-        let RunOptions { seed, cuda, precision, batch_size, lr, budget, shard, may_stop_early, rereads } = options;
+        let RunOptions { seed, cuda, precision, batch_size, lr, budget, shard, may_stop_early } = options;
         let precision = precision.into();
-        Self { seed, device: device(cuda), precision, batch_size, lr, budget, shard, may_stop_early, rereads }
+        Self { seed, device: device(cuda), precision, batch_size, lr, budget, shard, may_stop_early }
     }
 }
 

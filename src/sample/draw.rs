@@ -1,39 +1,89 @@
-//! Draws one value from a head's outputs, natively. Call these inside `SimdBackend::vectorize`.
+//! Chooses values at random, or keeps known ones.
 
-use super::SamplingOptions;
+use std::ops::Range;
+
+use super::distribution::{Chooser, Components, Distribution, Place, Split};
+use super::{Request, SamplingOptions};
+use crate::backend::memory::values;
 use crate::backend::simd::SimdBackend;
 use crate::kernels::activation::{exponentiate, largest, total};
-use crate::kernels::part;
-use crate::pixelcnn::logistic::{LEAST_LOG_SCALE, Mixture};
 
-/// Draws values from their distributions, in one thread's scratch space.
+/// Values of an image whose noise is made at once, beyond those of the rows in use.
+const WINDOW_VALUES: usize = 1 << 18;
+
+/// Holds the noise and the known values of only a window of rows, so that memory does not grow with the height.
+pub struct Draw<'a> {
+    request: Unshared<&'a Request<'a>>,
+    options: SamplingOptions,
+    shape: [i64; 3],
+    levels: usize,
+    images: Range<usize>,
+    rows: Range<usize>,
+    /// `[images, rows, W, colours]`
+    noise: Vec<f32>,
+    given: Vec<i32>,
+}
+
+/// Tensors are not `Sync`.
+struct Unshared<T>(T);
+// SAFETY: only `Draw::prepare` reaches its content, through `&mut self`.
+unsafe impl<T> Sync for Unshared<T> {}
+
+impl<'a> Draw<'a> {
+    pub fn new(request: &'a Request, shape: [i64; 3], levels: usize) -> Self {
+        let options = request.options;
+        let request = Unshared(request);
+        Self { request, options, shape, levels, images: 0..0, rows: 0..0, noise: Vec::new(), given: Vec::new() }
+    }
+
+    fn row_length(&self) -> usize {
+        (self.shape[1] * self.shape[2]) as usize
+    }
+}
+
+impl Chooser for Draw<'_> {
+    const IS_ORDERED: bool = false;
+    type Scratch = ValueSampler;
+
+    fn scratch(&self) -> ValueSampler {
+        ValueSampler { options: self.options, weights: vec![0.0; self.levels], ranked: vec![0.0; self.levels] }
+    }
+
+    fn prepare(&mut self, images: Range<usize>, rows: Range<usize>) {
+        if images != self.images || rows.end > self.rows.end {
+            let more = (2 * rows.len()).max(WINDOW_VALUES / self.row_length());
+            self.rows = rows.start..(rows.end + more).min(self.shape[0] as usize);
+            self.images = images;
+            let [images, rows] = [&self.images, &self.rows].map(|range| range.start as i64..range.end as i64);
+            let (noise, given) = self.request.0.noise_and_given(images, rows, self.shape);
+            values(&noise).clone_into(&mut self.noise);
+            values(&given).clone_into(&mut self.given);
+        }
+    }
+
+    #[inline(always)]
+    fn choose<M: SimdBackend>(&self, simd: M, sampler: &mut ValueSampler, from: Distribution, place: Place) -> usize {
+        let first_row = (place.image - self.images.start) * self.rows.len();
+        let at = first_row * self.row_length() + place.index - self.rows.start * self.row_length();
+        match (self.given[at], from) {
+            (given @ 0.., _) => given as usize,
+            (_, Distribution::Softmax(logits)) => sampler.softmax(simd, logits, self.noise[at]),
+            (_, Distribution::Mixture(components)) => sampler.mixture(simd, components, self.noise[at]),
+        }
+    }
+}
+
+/// One thread's scratch space.
 pub struct ValueSampler {
     options: SamplingOptions,
     /// The unnormalised probability of each level.
     weights: Vec<f32>,
     ranked: Vec<f32>,
-    /// Each level's scaled value.
-    scaled: Vec<f32>,
-    /// Of the mixture's components: log-probabilities given the colours so far, and the same as weights.
-    posterior: Vec<f32>,
-    shares: Vec<f32>,
 }
 
 impl ValueSampler {
-    pub fn new(options: SamplingOptions, levels: usize) -> Self {
-        let scaled = (0..levels).map(|level| (2 * level) as f32 / (levels - 1) as f32 - 1.0).collect();
-        Self {
-            options,
-            weights: vec![0.0; levels],
-            ranked: vec![0.0; levels],
-            scaled,
-            posterior: Vec::new(),
-            shares: Vec::new(),
-        }
-    }
-
     #[inline(always)]
-    pub fn softmax<M: SimdBackend>(&mut self, simd: M, logits: &[f32], noise: f32) -> usize {
+    fn softmax<M: SimdBackend>(&mut self, simd: M, logits: &[f32], noise: f32) -> usize {
         self.weights.copy_from_slice(logits);
         let least = self.least_kept();
         exponentiate(simd, &mut self.weights, self.options.inverse_temperature as f32);
@@ -47,72 +97,21 @@ impl ValueSampler {
         self.pick(simd, noise)
     }
 
-    /// Draws the colours of one pixel in turn. A value that is not negative is kept.
+    /// As `pick`, by a search of the cumulative probabilities. Only temperature and top-k need every level.
     #[inline(always)]
-    pub fn mixture<M: SimdBackend>(
-        &mut self,
-        simd: M,
-        mixture: Mixture,
-        outputs: &[f32],
-        noise: &[f32],
-        values: &mut [i32],
-    ) {
-        let row = |index: i64| part(outputs, index as usize, mixture.components as usize);
-        let half_bin = mixture.half_bin() as f32;
-        let last = self.weights.len() - 1;
-        row(0).clone_into(&mut self.posterior);
-        for colour in 0..values.len() {
-            // A component's mean, and the reciprocal of its scale.
-            let component = |k: usize, values: &[i32], scaled: &[f32]| {
-                let pull = |earlier: usize| {
-                    row(mixture.coefficient_row(colour as i64, earlier as i64))[k].tanh()
-                        * scaled[values[earlier] as usize]
-                };
-                let log_scale = row(mixture.log_scale_row(colour as i64))[k].max(LEAST_LOG_SCALE as f32);
-                (row(mixture.mean_row(colour as i64))[k] + (0..colour).map(pull).sum::<f32>(), (-log_scale).exp())
-            };
-            if values[colour] < 0 {
-                self.shares.clone_from(&self.posterior);
-                exponentiate(simd, &mut self.shares, 1.0);
-                self.weights.fill(0.0);
-                for (k, &share) in self.shares.iter().enumerate() {
-                    let (mean, inverse_scale) = component(k, values, &self.scaled);
-                    let half = half_bin * inverse_scale;
-                    // The three factors of `Mixture::component_log_probs`. The edge bins are written again below.
-                    let width = simd.splat(-share * (-2.0 * half).exp_m1());
-                    let edges = [self.weights[0], self.weights[last]];
-                    for at in simd.starts(last + 1) {
-                        let middle = (simd.load_f32(&self.scaled[at..]) - mean) * inverse_scale;
-                        let mass = width / (((middle - half).exp() + 1.0) * ((middle * -1.0 - half).exp() + 1.0));
-                        let sum = simd.load_f32(&self.weights[at..]) + mass;
-                        simd.store_f32(&mut self.weights[at..], sum);
-                    }
-                    self.weights[0] = edges[0] + share / (1.0 + ((1.0 + mean) * inverse_scale - half).exp());
-                    self.weights[last] = edges[1] + share / (1.0 + ((1.0 - mean) * inverse_scale - half).exp());
-                }
-                self.temper(simd);
-                values[colour] = self.pick(simd, noise[colour]) as i32;
-            }
-            // Only later colours read the posterior.
-            if colour + 1 == values.len() {
-                break;
-            }
-            let value = values[colour] as usize;
-            for k in 0..self.posterior.len() {
-                let (mean, inverse_scale) = component(k, values, &self.scaled);
-                let middle = (self.scaled[value] - mean) * inverse_scale;
-                let half = half_bin * inverse_scale;
-                self.posterior[k] += match value {
-                    0 => log_sigmoid(middle + half),
-                    _ if value == last => log_sigmoid(half - middle),
-                    _ => {
-                        log_sigmoid(middle + half)
-                            + log_sigmoid(half - middle)
-                            + (-(-2.0 * half).exp_m1()).max(1e-30).ln()
-                    }
-                };
-            }
+    fn mixture<M: SimdBackend>(&mut self, simd: M, components: &Components, noise: f32) -> usize {
+        if self.options.top_k.is_some() || self.options.inverse_temperature != 1.0 {
+            components.fill_masses(simd, &mut self.weights);
+            self.temper(simd);
+            return self.pick(simd, noise);
         }
+        let threshold = noise * components.total;
+        let mut split = Split::new(0, self.weights.len());
+        while split.length > 1 {
+            let below: u32 = components.cumulative(simd, split).iter().map(|&sum| u32::from(sum < threshold)).sum();
+            split = split.part((below as usize).min(split.parts() - 1));
+        }
+        split.start
     }
 
     /// The k-th largest of `weights`, under top-k.
@@ -158,8 +157,4 @@ impl ValueSampler {
             .or_else(|| self.weights.iter().rposition(|&weight| weight > 0.0))
             .unwrap_or(0)
     }
-}
-
-fn log_sigmoid(x: f32) -> f32 {
-    x.min(0.0) - (-x.abs()).exp().ln_1p()
 }

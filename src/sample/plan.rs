@@ -2,48 +2,31 @@
 //!
 //! With a vertical stack, pixels go in raster order, and all that depends on earlier rows alone runs once per row.
 //! Without one, a pixel needs only a few columns of lead in the row above, so each step draws a skewed wavefront.
+//! A large image always goes by wavefronts, in which the vertical stack's layers run a few columns ahead.
 //! With colour, each pass computes only its own group of features.
+//!
+//! The order of pixels and of each sum is part of the format of compressed streams.
 
 use std::ops::Range;
 
 use tch::{Kind, Tensor};
 
+use super::order::{Buffer, Layout, Order, Site};
 use crate::kernels::{Reach, Tap};
 use crate::nn::Activation;
+use crate::nn::mixture::Mixture;
 use crate::pixelcnn::PixelCnn;
 use crate::pixelcnn::graph::{FIRST_LAYER, Graph, Id, Link, MAP};
-use crate::pixelcnn::logistic::Mixture;
 
-/// (y, x)
-pub type Site = (usize, usize);
+/// An image is large from this height and width on, if its wavefronts hold `LARGE_WAVEFRONT` pixels.
+const LARGE_SIZE: [usize; 2] = [16, 64];
+const LARGE_WAVEFRONT: usize = 8;
 
-/// One feature map of one image: a ring of recent rows, between padding that stays zero.
-#[derive(Clone, Copy)]
-pub struct Buffer {
-    /// Its place in the state of an image, on a cache line.
-    pub start: usize,
-    pub width: usize,
-    /// A power of two. Rows above the image wrap to slots that are still zero.
-    pub rows: usize,
-    /// 1 for features that are only read in the step that writes them.
-    pub columns: usize,
-    pub left: usize,
-}
-
-impl Buffer {
-    pub fn places(&self) -> usize {
-        self.rows * self.columns
-    }
-
-    fn end(&self) -> usize {
-        self.start + (self.places() * self.width).next_multiple_of(16)
-    }
-
-    #[inline(always)]
-    pub fn place(&self, (y, x): Site, tap: Tap) -> usize {
-        let row = y.wrapping_add_signed(tap.dy as isize) & (self.rows - 1);
-        row * self.columns + (x + self.left).wrapping_add_signed(tap.dx as isize).min(self.columns - 1)
-    }
+/// Which orders a back end can follow.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Orders {
+    OfSmallImages,
+    Any,
 }
 
 /// The first `features` of a buffer at each of some taps.
@@ -68,13 +51,16 @@ pub struct Op {
     pub norm: Option<[Tensor; 2]>,
     pub target: Id,
     pub features: Range<usize>,
+    /// Columns ahead of the drawn pixel, in a large image.
+    pub lead: usize,
 }
 
 impl Op {
-    /// The reads as a buffer, a tap, and the floats to read from there on: neighbouring taps join into one run.
-    pub fn runs(&self) -> impl Iterator<Item = (Id, Tap, usize)> {
+    /// The reads as a buffer, a tap, and the floats to read from there on: taps that are neighbours in memory join.
+    pub fn runs<'a>(&'a self, buffers: &'a [Buffer]) -> impl Iterator<Item = (Id, Tap, usize)> + 'a {
         self.reads.iter().flat_map(|read| {
-            let runs = read.taps.chunk_by(|a, b| a.dy == b.dy && a.dx + 1 == b.dx);
+            let has_rows = matches!(buffers[read.buffer].layout, Layout::Rows { .. });
+            let runs = read.taps.chunk_by(move |a, b| has_rows && a.dy == b.dy && a.dx + 1 == b.dx);
             runs.map(|run| (read.buffer, run[0], run.len() * read.features))
         })
     }
@@ -89,36 +75,44 @@ impl Op {
 }
 
 pub struct Plan {
-    pub height: usize,
-    pub width: usize,
+    pub order: Order,
+    pub is_large: bool,
     pub colours: usize,
     pub levels: usize,
     /// By the graph's `Id`, then any that lowering added.
     pub buffers: Vec<Buffer>,
-    /// Run over a whole row before its first pixel.
+    /// Those that depend on earlier rows alone. They run over a whole row before its first pixel or, in a large image,
+    /// first in each step.
     pub row_ops: Vec<Op>,
     /// Run in each step. After each pass, its colours are drawn from the `outputs` buffer.
     pub passes: Vec<Vec<Op>>,
     pub outputs: Id,
-    /// Steps between the starts of two rows.
-    pub skew: usize,
-    /// What a drawn value writes to the pixel buffer: `[colours * levels, features]`.
+    /// What a drawn value writes to the pixel buffer, unless the mixture is residual: `[colours * levels, features]`.
     pub table: Tensor,
     pub mixture: Option<Mixture>,
 }
 
 impl Plan {
-    pub fn lower(model: &PixelCnn) -> Self {
+    pub fn lower(model: &PixelCnn, [height, width]: [usize; 2], orders: Orders) -> Self {
         let graph = &model.graph;
-        let config = &model.config;
-        let (height, width) = (config.height as usize, config.width as usize);
-        let is_raster = graph.features[FIRST_LAYER..].iter().any(|features| features.is_early);
+        let leads = leads(graph);
+        let skew = least_skew(graph, &leads);
+        let is_large =
+            orders == Orders::Any && height >= LARGE_SIZE[0] && width >= LARGE_SIZE[1].max(LARGE_WAVEFRONT * skew);
+        let is_raster = !is_large && graph.features[FIRST_LAYER..].iter().any(|features| features.is_early);
+        let order = Order {
+            height,
+            width,
+            skew: if is_raster { width } else { width.min(skew) },
+            lead: if is_large { leads[FIRST_LAYER..].iter().copied().max().unwrap_or(0) } else { 0 },
+        };
         let mut widths: Vec<usize> = graph.features.iter().map(|features| features.width as usize).collect();
         let mut row_ops = Vec::new();
         let mut passes = Vec::from_iter((0..graph.groups).map(|_| Vec::new()));
         for (id, layer) in (FIRST_LAYER..).zip(&graph.layers) {
             if graph.features[id].is_early {
-                row_ops.push(lower_layer(graph, id, None, &Vec::from_iter(&layer.links)));
+                let op = lower_layer(graph, id, None, &Vec::from_iter(&layer.links));
+                row_ops.push(Op { lead: if is_large { leads[id] } else { 0 }, ..op });
                 continue;
             }
             let (early, late): (Vec<&Link>, Vec<&Link>) =
@@ -127,87 +121,81 @@ impl Plan {
                 let mut op = lower_layer(graph, id, Some(group), &late);
                 if !early.is_empty() {
                     // Summed once per row, which also keeps these weights out of the cache between pixels.
-                    let Op { reads, weight, bias, .. } = lower_layer(graph, id, Some(group), &early);
-                    let target = widths.len();
-                    let columns = weight.size()[1] as usize;
-                    let bias = bias.zeros_like();
-                    let activation = Activation::Identity;
-                    let features = 0..columns;
-                    row_ops.push(Op {
-                        reads,
-                        weight,
-                        bias,
-                        condition: None,
-                        addends: Vec::new(),
-                        activation,
-                        norm: None,
-                        target,
-                        features,
-                    });
-                    widths.push(columns);
-                    op.addends.push((target, 0));
+                    let sum = bare_sum(lower_layer(graph, id, Some(group), &early), widths.len());
+                    widths.push(sum.features.len());
+                    op.addends.push((sum.target, 0));
+                    row_ops.push(sum);
                 }
                 pass.push(op);
             }
         }
-
-        let reads = || row_ops.iter().chain(passes.iter().flatten()).flat_map(|op: &Op| &op.reads);
-        let lead =
-            reads().flat_map(|read| &read.taps).filter(|tap| tap.dy < 0).map(|tap| tap.dx.max(0) / -tap.dy).max();
-        let skew = if is_raster { width } else { width.min(lead.unwrap_or(0) as usize + 1) };
-        let open_rows = width.div_ceil(skew).min(height);
-        let mut taps = vec![Vec::new(); widths.len()];
-        reads().for_each(|read| taps[read.buffer].extend(&read.taps));
-        let mut start = 0;
-        let buffers = widths.iter().enumerate().map(|(id, &features)| {
-            let reach = Reach::of(&taps[id] as &Vec<Tap>);
-            let is_early = graph.features.get(id).is_none_or(|features| features.is_early);
-            let rows = if id == MAP { height } else { open_rows + reach.top }.next_power_of_two();
-            let columns = if reach == Reach::default() && !is_early { 1 } else { reach.left + width + reach.right };
-            let buffer = Buffer { start, width: features, rows, columns, left: reach.left };
-            start = buffer.end();
-            buffer
-        });
-        Self {
-            height,
-            width,
-            colours: config.colours as usize,
-            levels: config.levels as usize,
-            buffers: buffers.collect(),
+        let mut plan = Self {
+            order,
+            is_large,
+            colours: model.config.colours as usize,
+            levels: model.config.levels as usize,
+            buffers: Vec::new(),
             row_ops,
             passes,
             outputs: graph.features.len() - 1,
-            skew,
             table: model.input_table(),
-            mixture: model.mixture(),
+            mixture: model.config.mixture(),
+        };
+        for (id, features) in widths.into_iter().enumerate() {
+            let is_early = graph.features.get(id).is_none_or(|features| features.is_early);
+            plan.buffers.push(plan.next_buffer(features, is_early));
         }
+        plan
     }
 
-    pub fn steps(&self) -> usize {
-        (self.height - 1) * self.skew + self.width
+    /// Large enough that nothing is overwritten before its last reader.
+    fn next_buffer(&self, width: usize, is_early: bool) -> Buffer {
+        let id = self.buffers.len();
+        let order = self.order;
+        // Each tap that reads it, with its reader's lead.
+        let mut readers: Vec<(Tap, usize)> = Vec::new();
+        for op in self.ops() {
+            let taps = op.reads.iter().filter(|read| read.buffer == id).flat_map(|read| read.taps.iter().copied());
+            let added = op.addends.iter().filter(|addend| addend.0 == id).map(|_| Tap::CENTRE);
+            readers.extend(taps.chain(added).map(|tap| (tap, op.lead)));
+        }
+        let reach = Reach::of(readers.iter().map(|(tap, _)| tap));
+        let (rows, columns, layout) = if id == MAP {
+            (order.height, order.width, Layout::Rows { left: 0 })
+        } else if self.is_large {
+            let lead = self.ops().find(|op| op.target == id).map_or(0, |op| op.lead as i64);
+            let age = |(tap, reader): &(Tap, usize)| lead - *reader as i64 - tap.dx - tap.dy * order.skew as i64;
+            let wavefronts = readers.iter().map(age).max().unwrap_or(0) as usize + 1;
+            let layout = Layout::Wavefronts { skew: order.skew, image_width: order.width };
+            (order.most_sites(), wavefronts.next_power_of_two(), layout)
+        } else {
+            let is_passing = reach == Reach::default() && !is_early;
+            let columns = if is_passing { 1 } else { reach.left + order.width + reach.right };
+            (order.most_sites() + reach.top, columns, Layout::Rows { left: reach.left })
+        };
+        Buffer { start: self.state_size(), width, rows: rows.next_power_of_two(), columns, layout }
+    }
+
+    /// Height, width and colours.
+    pub fn shape(&self) -> [i64; 3] {
+        [self.order.height, self.order.width, self.colours].map(|size| size as i64)
     }
 
     /// All the steps, in equal stretches of at most about `work` multiply-adds for one image.
     pub fn stretches(&self, work: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let total = self.height * self.width * self.ops().map(|op| op.weight.numel() + 64).sum::<usize>();
-        let steps = self.steps();
-        let length = self.steps().div_ceil(total.div_ceil(work));
+        let Order { height, width, .. } = self.order;
+        let total = height * width * self.ops().map(|op| op.weight.numel() + 64).sum::<usize>();
+        let steps = self.order.steps();
+        let length = steps.div_ceil(total.div_ceil(work));
         (0..steps).step_by(length).map(move |start| start..steps.min(start + length))
     }
 
-    /// The pixels that `step` draws, each in a row of its own.
-    pub fn sites(&self, step: usize) -> impl Iterator<Item = Site> + use<> {
-        let skew = self.skew;
-        let rows = (step + 1).saturating_sub(self.width).div_ceil(skew)..self.height.min(step / skew + 1);
-        rows.map(move |y| (y, step - y * skew))
-    }
-
-    /// The pixels that `row_ops` cover before `step`: none, or the row that it starts.
+    /// The pixels that `row_ops` cover before `step` of a small image: none, or the row that it starts.
     pub fn row_sites(&self, step: usize) -> impl Iterator<Item = Site> + use<> {
-        let y = step / self.skew;
-        let starts_row = !self.row_ops.is_empty() && step.is_multiple_of(self.skew);
-        let count = if starts_row { self.width } else { 0 };
-        (0..count).map(move |x| (y, x))
+        let Order { width, skew, .. } = self.order;
+        let starts_row = !self.row_ops.is_empty() && step.is_multiple_of(skew);
+        let count = if starts_row { width } else { 0 };
+        (0..count).map(move |x| (step / skew, x))
     }
 
     /// The colours drawn after `pass`.
@@ -225,6 +213,39 @@ impl Plan {
     pub fn state_size(&self) -> usize {
         self.buffers.last().map_or(0, Buffer::end)
     }
+}
+
+/// By `Id`: how many columns ahead of the drawn pixel a feature map must be known, in that pixel's own row.
+fn leads(graph: &Graph) -> Vec<usize> {
+    let mut leads = vec![0; graph.features.len()];
+    for (index, layer) in graph.layers.iter().enumerate().rev() {
+        let own = leads[FIRST_LAYER + index];
+        let linked = layer.links.iter().flat_map(|link| link.taps.iter().map(|tap| (link.source, *tap)));
+        for (source, tap) in linked.chain(layer.addends.iter().map(|&addend| (addend, Tap::CENTRE))) {
+            if tap.dy == 0 {
+                leads[source] = leads[source].max(usize::saturating_add_signed(own, tap.dx as isize));
+            }
+        }
+    }
+    leads
+}
+
+/// With it, all that a step reads of other rows comes from earlier steps. So a step's rows are independent.
+fn least_skew(graph: &Graph, leads: &[usize]) -> usize {
+    let links =
+        (FIRST_LAYER..).zip(&graph.layers).flat_map(|(id, layer)| layer.links.iter().map(move |link| (id, link)));
+    let reads = links
+        .flat_map(|(id, link)| link.taps.iter().map(move |tap| (leads[id] as i64 - leads[link.source] as i64, tap)));
+    let above = reads.chain(graph.neighbours().iter().map(|tap| (0, tap))).filter(|(_, tap)| tap.dy < 0);
+    above.map(|(ahead, tap)| (ahead + tap.dx).max(0) / -tap.dy).max().unwrap_or(0) as usize + 1
+}
+
+/// The products of `op` alone, into a buffer of their own.
+fn bare_sum(op: Op, target: Id) -> Op {
+    let features = 0..op.weight.size()[1] as usize;
+    let bias = op.bias.zeros_like();
+    let activation = Activation::Identity;
+    Op { bias, condition: None, addends: Vec::new(), activation, norm: None, target, features, ..op }
 }
 
 /// One group of a layer's features, or all of them, from `links` alone.
@@ -259,8 +280,12 @@ fn lower_layer(graph: &Graph, id: Id, group: Option<i64>, links: &[&Link]) -> Op
         condition: layer.condition.map(|start| &columns + start),
         addends: layer.addends.iter().map(|&addend| (addend, share.start as usize)).collect(),
         activation: layer.activation,
-        norm: layer.norm.as_ref().map(|norm| norm.folded().map(|part| part.slice(0, share.start, share.end, 1))),
+        norm: layer
+            .norm
+            .as_ref()
+            .map(|norm| norm.folded_exactly().map(|part| part.slice(0, share.start, share.end, 1))),
         target: id,
         features: share.start as usize..share.end as usize,
+        lead: 0,
     }
 }

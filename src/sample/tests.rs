@@ -15,10 +15,15 @@ use crate::pixelcnn::conditioning::Conditions;
 use crate::pixelcnn::config::{Arch, Condition, Config, Head};
 use crate::random::{self, Purpose, Stream};
 
-const IMAGES: i64 = 3;
+pub const IMAGES: i64 = 3;
+/// The cases after these have large images.
+const SMALL_CASES: u64 = 60;
+pub const CASES: u64 = SMALL_CASES + 12;
 
-fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
+pub fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
     let [height, width, colours] = [11, 14, 4].map(|most| rng.random_range(1..=most));
+    let [height, width] = if case >= SMALL_CASES { [height + 15, width + 130] } else { [height, width] };
+    let residual = case % 4 == 1;
     let (condition, conditions) = match rng.random_range(0..4) {
         0 => (Condition::None, Conditions::None),
         1 => (
@@ -45,7 +50,8 @@ fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
         dilations: vec![1, rng.random_range(1..4)],
         head_channels: *[0, 19].choose(rng).unwrap(),
         mixtures: rng.random_range(1..11),
-        embedding: rng.random_range(i64::from(levels > 256)..4),
+        embedding: if residual { 0 } else { rng.random_range(i64::from(levels > 256)..4) },
+        residual,
         dropout: 0.0,
         spatial: condition.vector_size().is_some() && rng.random(),
         condition,
@@ -61,7 +67,7 @@ fn random_model(case: u64, rng: &mut Stream) -> (Model<PixelCnn>, Conditions) {
 
 #[test]
 fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
-    for case in 0..60 {
+    for case in 0..CASES {
         let rng = &mut random::stream(case, Purpose::Step, 0);
         let (Model { network: model, config, .. }, conditions) = random_model(case, rng);
         let Config { height, width, colours, levels, .. } = config;
@@ -82,25 +88,21 @@ fn every_back_end_draws_from_the_distribution_of_a_full_forward_pass() {
         let noise = noise(case, 0..IMAGES, [height, width, colours]);
 
         let isas = instruction_sets().into_iter().map(|arch| Some(InstructionSet::Float(arch))).chain([None]);
-        let samplers = isas.map(|isa| Sampler::on(&model, isa));
+        let samplers = isas.map(|isa| Sampler::on(&model, config.size(), isa).unwrap());
         #[cfg(target_os = "linux")]
         let samplers = samplers.chain([false, true].map(|backwards| {
             let threads = if case % 29 == 1 { 512 } else { [1, 7, 12, 48][case as usize / 6 % 4] };
             let source = super::persistent::SOURCE;
             let program = crate::backend::cuda::on_host::OnHost { source, threads: Some(threads), backwards };
-            Sampler::persistent(&model, std::sync::Arc::new(program)).unwrap()
+            Sampler::persistent(&model, config.size(), std::sync::Arc::new(program)).unwrap()
         }));
+        // A large image differs only for the native back end, and the portable one is slow.
+        let samplers: Vec<Sampler> =
+            if case < SMALL_CASES { samplers.collect() } else { samplers.skip(1).take(1).collect() };
         for sampler in samplers {
             let images = sampler.sample(&model, &request, |_| Ok(())).unwrap().to_kind(Kind::Int64);
             assert_eq!(images.masked_select(&known), given.masked_select(&known), "case {case}");
-            let outputs = model.outputs(&images, &conditioning, Mode::evaluation(Kind::Float), None);
-            let logits = match model.mixture() {
-                Some(mixture) => Tensor::stack(
-                    &Vec::from_iter((0..colours).map(|colour| mixture.logits(&outputs, &images, colour))),
-                    3,
-                ),
-                None => outputs.view([IMAGES, height, width, colours, levels]),
-            };
+            let logits = model.logits(&images, &conditioning, Mode::evaluation(Kind::Float), None);
             let weights = weights(&logits, options).to_kind(Kind::Double);
             let shares = &weights / weights.sum_dim_intlist(-1, true, None);
             let own = |all: &Tensor| all.gather(-1, &images.unsqueeze(-1), false).squeeze_dim(-1);
@@ -131,6 +133,7 @@ fn an_error_from_the_progress_callback_stops_sampling() {
         known: None,
         recorder: &|| None,
     };
-    let outcome = Sampler::native(&model.network).sample(&model.network, &request, |_| Err(crate::Error::Interrupted));
+    let sampler = Sampler::native(&model.network, model.config.size()).unwrap();
+    let outcome = sampler.sample(&model.network, &request, |_| Err(crate::Error::Interrupted));
     assert!(matches!(outcome, Err(crate::Error::Interrupted)));
 }

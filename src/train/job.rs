@@ -64,8 +64,6 @@ pub struct Run {
     pub shard: Shard,
     /// Whether the loop stops the run once held-out examples get worse.
     pub may_stop_early: bool,
-    /// Whether each batch is read afresh. See `Trainer::feed`.
-    pub rereads: bool,
 }
 
 /// This process's place among those that share each batch.

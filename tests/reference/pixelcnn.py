@@ -67,16 +67,49 @@ def window(reach, part):
     return {"causal": (y < 0) | row, "row": row, "above": y < 0, "upper half": y <= 0}[part]
 
 
-def logistic_mixture(outputs, images, components, levels):
-    """PixelCNN++, equations 2 and 3: `[N,H,W,C,levels]` log-probabilities of each colour given the earlier ones."""
+def neighbourhood(images, levels):
+    """A residual network's pixel features, context, guesses and contrast, one pixel at a time."""
+    images = images.double()
+    count, height, width, colours = images.shape
+    taps = [(dy, dx) for dy in (-2, -1, 0) for dx in range(-2, 3) if (dy, dx) < (0, 0)]
+    results = []
+    for y, x in itertools.product(range(height), range(width)):
+        near = {(dy, dx): images[:, y + dy, x + dx] for dy, dx in taps if y + dy >= 0 and 0 <= x + dx < width}
+        nearest = [near[tap] for tap in ((0, -1), (-1, 0)) if tap in near]
+        guess = sum(nearest) / len(nearest) if nearest else torch.full((count, colours), (levels - 1) / 2).double()
+        differences = torch.stack([near.get(tap, guess) - guess for tap in taps], 2)
+        size = differences.abs().sum(2) / max(len(near), 1)
+        contrast = size.mean(1, keepdim=True) + 1
+        flags = [torch.full_like(guess, place == 0) for place in (y, x)]
+        rest = torch.stack([size.log1p() - 2, scaled(guess, levels), *flags], 2)
+        context = torch.cat([differences / contrast[..., None], rest], 2)
+        residual = images[:, y, x] - guess
+        relative = torch.cat([residual[:, :1] / contrast, residual.diff(dim=1)], 1)
+        own, relative = (each.sign() * each.abs().log1p() for each in (residual, relative))
+        features = torch.stack([scaled(images[:, y, x], levels), own / 2, own.abs() / 2 - 0.7, relative], 2)
+        results.append([features.flatten(1), context.flatten(1), guess, contrast])
+    return [torch.stack(each, 1).unflatten(1, (height, width)) for each in zip(*results, strict=True)]
+
+
+def logistic_mixture(outputs, images, components, levels, frame=None):
+    """PixelCNN++, equations 2 and 3: `[N,H,W,C,levels]` log-probabilities of each colour given the earlier ones.
+
+    With a `frame` of guesses and contrasts, means are corrections in units of contrast, and follow earlier errors.
+    """
     colours = images.shape[3]
     rows = outputs.unflatten(3, (-1, components))
     logits, means, log_scales, coefficients = rows.split([1, colours, colours, colours * (colours - 1) // 2], 3)
-    pulls, shares = iter(coefficients.tanh().unbind(3)), logits[..., 0, :].softmax(3)
+    pulls, shares = iter((coefficients if frame else coefficients.tanh()).unbind(3)), logits[..., 0, :].softmax(3)
     edges = scaled(torch.arange(levels - 1) + 0.5, levels)
+    drivers = scaled(images, levels)[..., None]
+    if frame:
+        guesses, contrast = frame
+        drivers = ((images - guesses) / contrast)[..., None] - means
     result = []
     for colour in range(colours):
-        mean = means[..., colour, :] + sum(next(pulls) * scaled(images[..., [k]], levels) for k in range(colour))
+        if frame:
+            edges = ((torch.arange(levels - 1) + 0.5 - guesses[..., [colour]]) / contrast)[..., None, :]
+        mean = means[..., colour, :] + sum(next(pulls) * drivers[..., k, :] for k in range(colour))
         scale = log_scales[..., colour, :].clamp(min=-7).exp()
         z = (edges - mean[..., None]) / scale[..., None]
         lower, upper = F.pad(z, (1, 0), value=-torch.inf), F.pad(z, (0, 1), value=torch.inf)
@@ -106,7 +139,11 @@ class PixelCNN:
         config, images = self.config, torch.tensor(np.asarray(images)).long()
         self.read_condition(condition)
         network = {"masked": self.masked, "single-stack": self.single_stack, "gated": self.gated}[config["arch"]]
-        x = network(self.embed(images))
+        self.context, frame = None, None
+        if config.get("residual"):
+            pixels, context, *frame = neighbourhood(images, config["levels"])
+            pixels, self.context = pixels.permute(0, 3, 1, 2), context.permute(0, 3, 1, 2)
+        x = network(pixels if frame else self.embed(images))
         if config["head_channels"]:
             x = self.layer("hidden", x, config["head_channels"]).relu()
         colours, levels, components = config["colours"], config["levels"], config["mixtures"]
@@ -114,7 +151,8 @@ class PixelCNN:
             logits = self.layer("head", x, colours * levels).permute(0, 2, 3, 1)
             return logits.unflatten(3, (colours, levels)).log_softmax(4)
         outputs = self.layer("head", x, components * (1 + 2 * colours + colours * (colours - 1) // 2))
-        return logistic_mixture(outputs.permute(0, 2, 3, 1), images, components, levels)
+        outputs = self.informed("head", outputs)
+        return logistic_mixture(outputs.permute(0, 2, 3, 1), images, components, levels, frame)
 
     def log_prob(self, images, condition=None):
         """`[N,H,W,C]`, in nats."""
@@ -133,7 +171,7 @@ class PixelCNN:
 
     def masked(self, x):
         width = self.config["channels"]
-        x = self.conditioned("stem", self.layer("stem", x, 2 * width, window(3, "causal"), "A"))
+        x = self.conditioned("stem", self.informed("stem", self.layer("stem", x, 2 * width, window(3, "causal"), "A")))
         for k, dilation in enumerate(self.dilations):
             name = f"layers.{k}"
             inner = self.layer(f"{name}.down", x.relu(), width).relu()
@@ -146,6 +184,7 @@ class PixelCNN:
         for k, dilation in enumerate(self.dilations):
             name = f"layers.{k}"
             x = self.convolve(f"{name}.conv", x, width, taps, "B" if k else "A", dilation, halves=2)
+            x = x if k else self.informed(name, x)
             if self.map is not None:
                 x = x + self.weights[f"{name}.bias"][:, None, None]
             norm = under(self.weights, f"{name}.norm.")
@@ -157,7 +196,7 @@ class PixelCNN:
         """The vertical stack starts one row up, so all its features are safe for every colour."""
         width = self.config["channels"]
         vertical = self.layer("above", x, width, window(3, "above"), None)
-        horizontal = self.layer("left", x, width, window(3, "row"), "A")
+        horizontal = self.informed("left", self.layer("left", x, width, window(3, "row"), "A"))
         for k, dilation in enumerate(self.dilations):
             name = f"layers.{k}"
             rows = self.layer(f"{name}.vertical", vertical, 2 * width, window(self.reach, "upper half"), None, dilation)
@@ -187,6 +226,11 @@ class PixelCNN:
         else:
             self.shifts = (short @ weights["bias"])[:, :, None, None]
             self.map = upsample(under(weights, "map."), h, *size) if config["spatial"] else None
+
+    def informed(self, name, x):
+        if self.context is None:
+            return x
+        return x + torch.einsum("nihw,io->nohw", self.context, self.weights[f"{name}.context.weight"][0])
 
     def conditioned(self, name, x):
         width = x.shape[1]

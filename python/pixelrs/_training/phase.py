@@ -50,7 +50,7 @@ class Phase(Generic[M]):
         """`more` are options that follow from the data."""
         return native.Trainer(
             self.kind.KIND,
-            run=self.run.for_rust() | {"may_stop_early": self.may_stop_early, "rereads": self.feed is not None},
+            run=self.run.for_rust() | {"may_stop_early": self.may_stop_early},
             options=self.options | more,
             data=dict(data),
             start=checkpoint_of(self.start),

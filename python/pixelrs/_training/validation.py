@@ -75,14 +75,19 @@ class Sets:
             taught: Gives each example's class or words. The last example of one is never held out.
             least: Fewer than these would say nothing.
         """
-        if run.validation is not None or (self.rereader and not self.rereader.has_index):
+        if not self.wants_watching(kind, run, epochs):
             return self
         total = len(self.whole.images)
-        wanted = min(int(total * _HELD_SHARE), _MOST_HELD) if epochs >= _WATCHED_FROM_EPOCHS else 0
-        if stored := stored_call(kind, run):
-            wanted = stored.get("held_out") or 0
+        wanted = min(int(total * _HELD_SHARE), _MOST_HELD)
         rows = _dispensable(taught() if taught else [()] * total, wanted) if wanted else []
         return self if len(rows) < least else replace(self._without(np.array(rows)), set_aside=len(rows))
+
+    def wants_watching(self, kind: str, run: Run, epochs: float) -> bool:
+        """A run that has begun goes on as it began."""
+        if run.validation is not None or (self.rereader and not self.rereader.has_index):
+            return False
+        stored = stored_call(kind, run)
+        return bool(stored.get("held_out")) if stored else epochs >= _WATCHED_FROM_EPOCHS
 
     def parts(self, values: T) -> tuple[T, T | None]:
         """Of values for the whole set: those of the training examples, and those of any held out of it."""
@@ -101,15 +106,14 @@ class Sets:
 
     def feed(self, seed: int, columns: Callable[[Data], Columns]) -> Feed | None:
         """What gives a trainer each batch afresh, if the examples change."""
-        rereader = self.rereader
-        if rereader is None:
+        if self.rereader is None:
             return None
+        return lambda batch, step, epoch: columns(self.reread(batch, seed, step, epoch))
 
-        def feed(batch: Array, step: int, epoch: int) -> Columns:
-            rows = batch if self.rows is None else self.rows[0][batch]
-            return columns(rereader.rows(rows, seed=seed, step=step, epoch=epoch))
-
-        return feed
+    def reread(self, rows: Array, seed: int, step: int, epoch: int) -> Data:
+        """Some of the training examples of a Dataset that changes."""
+        assert self.rereader
+        return self.rereader.rows(rows if self.rows is None else self.rows[0][rows], seed=seed, step=step, epoch=epoch)
 
     def _without(self, held: Array) -> Self:
         kept = np.setdiff1d(np.arange(len(self.whole.images)), held)

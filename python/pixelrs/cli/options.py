@@ -13,8 +13,10 @@ from .._model import is_model_path
 from ..loading import load
 from ..pixelcnn import train_pixelcnn
 
+DATA_HELP = "DATA is a folder, an archive, a file, or one of mnist, fashion-mnist, cifar10 and shapes."
 
-def _size(text: str) -> int | tuple[int, int]:
+
+def parse_size(text: str) -> int | tuple[int, int]:
     height, by, width = text.lower().partition("x")
     return (int(height), int(width)) if by else int(height)
 
@@ -51,7 +53,8 @@ def _condition(text: str) -> Any:
 
 # What is written differently in a shell: the parser, its placeholder and its help.
 _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
-    "size": (_size, "SIDE|HxW", "Scales and crops the images."),
+    "size": (parse_size, "SIDE|HxW", "Scales and crops the images."),
+    "crop": (parse_size, "SIDE|HxW", "Trains on fresh random crops, from pictures of any sizes."),
     "dilations": (_integers, "N,N,...", "Of successive layers, repeated as needed."),
     "validation": (
         _share_or_data,
@@ -85,7 +88,7 @@ _SPELLED: dict[str, tuple[Callable[[str], Any], str, str]] = {
 }
 
 
-class _Parsed(click.ParamType):  # type: ignore[type-arg]
+class Parsed(click.ParamType):  # type: ignore[type-arg]
     def __init__(self, parse: Callable[[str], Any], name: str) -> None:
         self.parse, self.name = parse, name
 
@@ -108,7 +111,7 @@ def options_of(trainer: Callable[..., Any]) -> list[click.Option]:
         settings: dict[str, Any] = {"default": default, "show_default": True, "help": helps.get(name)}
         if name in _SPELLED and default is None:
             parse, placeholder, text = _SPELLED[name]
-            settings |= {"type": _Parsed(parse, placeholder), "metavar": placeholder, "help": text}
+            settings |= {"type": Parsed(parse, placeholder), "metavar": placeholder, "help": text}
         elif default is None:
             kinds = get_args(parameter.annotation)
             settings["type"] = next((kind for kind in (int, float, bool) if kind in kinds), str)

@@ -18,13 +18,14 @@ from ..data.problems import printable
 from ..pixelcnn import PixelCNN, train_pixelcnn
 from ..stackgan import StackGAN, train_stackgan
 from ..text import TextEncoder, train_text_encoder
-from .options import device_option, options_of
+from .codec import compress, decompress
+from .options import DATA_HELP, device_option, options_of
 from .sample import sample
+from .score import score
 
 _DEFAULT = click.core.ParameterSource.DEFAULT
 _INTERRUPTED = 130  # as shells report SIGINT
 _FAILURES = (ValueError, TypeError, OSError, RuntimeError, FloatingPointError, ImportError, MemoryError)
-_DATA_HELP = "DATA is a folder, an archive, a file, or one of mnist, fashion-mnist, cifar10 and shapes."
 
 
 class _Program(click.Group):
@@ -81,7 +82,7 @@ def _training_command(kind: str, trainer: Callable[..., object]) -> click.Comman
         kind,
         callback=run,
         params=[click.Argument(["data"]), *options_of(trainer)],
-        help=f"{summary}\n\n{_DATA_HELP} The run folder is printed at the end.",
+        help=f"{summary}\n\n{DATA_HELP} The run folder is printed at the end.",
     )
 
 
@@ -92,9 +93,12 @@ train.add_command(_training_command(StackGAN.KIND, train_stackgan))
 
 
 main.add_command(sample)
+main.add_command(score)
+main.add_command(compress)
+main.add_command(decompress)
 
 
-@main.command(epilog=_DATA_HELP)
+@main.command(epilog=DATA_HELP)
 @click.argument("path", metavar="MODEL")
 @click.argument("data")
 @click.option("--label", help="PixelCNN: the class of all the images, if DATA has no labels.")

@@ -14,7 +14,7 @@ from .._arguments import cuda_index, seed_or_random
 from ..images import Images
 from ..pixelcnn import PixelCNN
 from ..stackgan import StackGAN
-from .options import device_option
+from .options import Parsed, device_option, parse_size
 
 
 @click.command()
@@ -23,6 +23,7 @@ from .options import device_option
 @click.option("--label", "labels", multiple=True, help="A class to draw. Repeat it for several. By default, all.")
 @click.option("-n", type=click.IntRange(1), help="Images of each caption or label given, or else in all.")
 @click.option("--seed", type=int, help="Makes the picture repeatable.")
+@click.option("--size", type=Parsed(parse_size, "SIDE|HxW"), help="PixelCNN: by default the training size.")
 @click.option("--temperature", type=float, help="PixelCNN: below 1 favours likely values.")
 @click.option("--top-k", type=int, help="PixelCNN: draws from this many likeliest values.")
 @click.option("--stage", type=int, help="StackGAN: 0 gives the 64-pixel sketch.")

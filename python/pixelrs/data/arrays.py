@@ -11,7 +11,7 @@ from PIL import Image
 from . import sixteen_bit
 from .form import Form
 from .pixels import fit, to_pixels, to_wide_pixels, upright
-from .ragged import from_flat
+from .ragged import from_flat, is_ragged
 from .record import Array, Data, Reading
 from .spool import joined
 
@@ -51,7 +51,7 @@ def refuse_lone_image(shape: tuple[int, ...]) -> None:
 def conform(images: object, form: Form, *, allows_many_channels: bool = False) -> Array:
     if isinstance(images, Image.Image):
         images = [images]
-    if isinstance(images, list | tuple):
+    if isinstance(images, list | tuple) or (isinstance(images, np.ndarray) and is_ragged(images)):
         return read_each(images, form).data.images
     array = _four_axes(to_numpy(images))
     _refuse_channel_first(array.shape, allows_many_channels)

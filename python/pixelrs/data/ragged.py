@@ -10,7 +10,7 @@ from .record import Array
 
 
 def is_ragged(images: Array) -> bool:
-    return bool(images.dtype == object)
+    return bool(images.dtype == object and images.ndim == 1)
 
 
 def ragged(images: Sequence[Array]) -> Array:

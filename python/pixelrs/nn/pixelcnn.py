@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._arguments import whole
+from .._arguments import sides_of, whole
 from .._conditions import MissingConditionError, as_texts, convert
 from .._extension import native
 from .module import NativeModule, torch_seed
@@ -32,7 +32,8 @@ class PixelCNN(NativeModule):
         size: The images' side or `(height, width)`, for `sample` and `to_model`. By default, the last one seen. A
             network that learns a map (`spatial=True`, or a "single-stack" with classes) needs it, and takes no other.
 
-    The other options are those of `train_pixelcnn`. By default there are 8 layers, of 48 channels if "gated".
+    The other options are those of `train_pixelcnn`. By default there are 8 layers, of 48 channels if "gated",
+    and a softmax: for photographs, pass `residual=True`.
     """
 
     KIND = "pixelcnn"
@@ -57,6 +58,7 @@ class PixelCNN(NativeModule):
         head_channels: int | None = None,
         embedding: int | None = None,
         mixtures: int | None = None,
+        residual: bool | None = None,
         spatial: bool | None = None,
         dropout: float | None = None,
     ) -> None:
@@ -72,10 +74,11 @@ class PixelCNN(NativeModule):
             "head_channels": head_channels,
             "embedding": embedding,
             "mixtures": mixtures,
+            "residual": residual,
             "spatial": spatial,
             "dropout": dropout,
         }
-        shape = [*_sides(1 if size is None else size), whole("colours", colours)]
+        shape = [*sides_of(1 if size is None else size), whole("colours", colours)]
         condition = _condition(classes, condition_size, map_channels)
         options = {"network": network, "shape": shape, "condition": condition, "seed": torch_seed()}
         self._adopt(native.Functional.new_pixelcnn(options))
@@ -108,7 +111,7 @@ class PixelCNN(NativeModule):
         return result
 
     def log_prob(self, images: Tensor, condition: object = None) -> Tensor:
-        """`[N]` nats. The softmax's loss is fused with the last layer, so this is quicker than going through logits."""
+        """`[N]` nats. The loss is fused with the last layer, so this is quicker than going through logits."""
         result: Tensor = self(images, condition, log_prob=True)
         return result
 
@@ -143,7 +146,7 @@ class PixelCNN(NativeModule):
         if size is None and not self._has_size:
             raise ValueError("this network has seen no images yet, so it needs size=")
         own = self.config["height"], self.config["width"]
-        height, width = own if size is None else _sides(size)
+        height, width = own if size is None else sides_of(size)
         if (height, width) != own and self._learns_map:
             raise ValueError(f"this network has learned a map of size {own}, so it cannot take {(height, width)}")
         return self.config | {"height": height, "width": width}
@@ -171,11 +174,6 @@ class PixelCNN(NativeModule):
     def extra_repr(self) -> str:
         names = ("arch", "head", "colours", "levels", "channels", "layers")
         return ", ".join([*(f"{name}={self.config[name]!r}" for name in names), super().extra_repr()]).rstrip(", ")
-
-
-def _sides(size: Size) -> tuple[int, int]:
-    height, width = size if isinstance(size, tuple | list) else (size, size)
-    return whole("size", height), whole("size", width)
 
 
 def _condition(classes: int | None, condition_size: int | None, map_channels: int | None) -> dict[str, Any]:

@@ -2,27 +2,33 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .. import _conditions, _graphs, nn
-from .._arguments import seed_or_random, whole
+from .._arguments import seed_or_random, sides_of, whole
 from .._extension import native
 from .._model import Model
-from .._progress import part_of, reporting
+from .._progress import Report, part_of, reporting
 from ..data import Data, Source
 from ..data.arrays import to_numpy
 from ..data.ragged import batches, is_ragged
 from ..data.read import kind_of
 from ..data.record import Array
 from ..images import Images
+from . import codec
 from .preparation import Preparation
 
 
 def read_for(config: dict[str, Any], images: Source, progress: bool = True) -> Data:
-    """Prepared as the model's training data was, from the test split. An array may be a lone image."""
+    """Prepared as the model's training data was, from the test split."""
+    return Preparation.of(config).read(_as_batch(config, images), progress=progress)
+
+
+def _as_batch(config: dict[str, Any], images: Source) -> Source:
+    """An array may be a lone image."""
     colours = config["colours"]
     shape = tuple(getattr(images, "shape", ()))
     if kind_of(images) == "array" and len(shape) in (2, 3):
@@ -31,7 +37,7 @@ def read_for(config: dict[str, Any], images: Source, progress: bool = True) -> D
             images = to_numpy(images)[..., None]
         elif shape[2:] == (colours,) or (colours == 1 and (shape == size or shape[1:] != (math.prod(size),))):
             images = to_numpy(images)[None] if len(shape) == 3 else to_numpy(images)[None, ..., None]
-    return Preparation.of(config).read(images, progress=progress)
+    return images
 
 
 class PixelCNN(Model):
@@ -66,6 +72,7 @@ class PixelCNN(Model):
         n: int | None = None,
         condition: object = None,
         *,
+        size: int | tuple[int, int] | None = None,
         temperature: float = 1.0,
         top_k: int | None = None,
         seed: int | None = None,
@@ -74,6 +81,7 @@ class PixelCNN(Model):
     ) -> Images:
         """Draws `n` images, by default one for each condition. Without a condition, the classes take turns.
 
+        `size` is a side or `(height, width)`, by default the training size.
         A `temperature` below 1 favours likely values, and 0 takes the likeliest. `top_k` keeps only that many.
         The "native" `backend` runs on the CPU, wherever the model is; "tensor" runs on the model's device; "kernel" is
         one CUDA kernel for whole images, and has not yet run on a GPU.
@@ -82,13 +90,14 @@ class PixelCNN(Model):
         """
         if hasattr(n, "__len__") and getattr(n, "ndim", 1) > 0:
             raise TypeError("n is the number of images: pass labels, vectors or captions as condition=")
-        count = None if n is None else whole("n", n, 1, 2**34 // math.prod(self.shape))
+        sides = self.shape[:2] if size is None else sides_of(size)
+        count = None if n is None else whole("n", n, 1, 2**34 // math.prod((*sides, self.shape[2])))
         if condition is None and self._has_only_classes:
             given: _conditions.Given = np.arange(count or len(self.classes)) % len(self.classes)
         else:
-            given = self._given(condition, self.shape[:2])
+            given = self._given(condition, sides)
         count = count or (1 if given is None else len(given))
-        request = {"temperature": temperature, "top_k": top_k, "backend": backend}
+        request = {"temperature": temperature, "top_k": top_k, "backend": backend, "size": sides}
         return self._sample(count, given, request, seed=seed, progress=progress)
 
     def complete(
@@ -113,7 +122,7 @@ class PixelCNN(Model):
         if is_ragged(array):
             raise ValueError("the images differ in size, and share one mask: complete them one at a time")
         mask = _full_mask(to_numpy(known), array.shape)
-        request = {"temperature": temperature, "top_k": top_k}
+        request = {"temperature": temperature, "top_k": top_k, "size": array.shape[1:3]}
         return self._sample(len(array), given, request, seed=seed, progress=progress, known=(array, mask))
 
     def log_prob(
@@ -132,6 +141,20 @@ class PixelCNN(Model):
         """`[N,H,W,C,levels]`: the log-probability of every level at each place, given the images' earlier values."""
         return self._score(*self._read(images, condition, progress), "levels", progress)
 
+    def compress(self, images: Source, condition: object = None, *, progress: bool = True) -> list[bytes]:
+        """A lossless stream for each image, of about its likelihood's length. It decodes on any machine.
+
+        Images are never resized or reduced, whatever was done in training.
+        """
+        self._on_cpu.stream_sizes([])  # refuses a model that cannot, before any data is read
+        data = Preparation.of(self.config).read_losslessly(_as_batch(self.config, images), progress)
+        return codec.compress(self._on_cpu, data.images, self._given_for(data, condition), progress)
+
+    def decompress(self, streams: Sequence[bytes] | bytes, condition: object = None, *, progress: bool = True) -> Any:
+        """`Images`, or a list of arrays where the sizes differ. A stream holds its class, but no vector or map."""
+        images = codec.decompress(self._on_cpu, streams, condition, self.config["condition"], progress)
+        return images if isinstance(images, list) else Images(images, self.config["levels"])
+
     def to_torch(self) -> "nn.PixelCNN":
         """A module with a copy of the weights, on this model's device and in evaluation mode."""
         return nn.PixelCNN.from_model(self)
@@ -144,7 +167,9 @@ class PixelCNN(Model):
         """For each image, the label under which it is likeliest."""
         if not self._has_only_classes:
             raise ValueError("classify needs a model that was trained with class labels alone")
-        array = read_for(self.config, images, progress).images
+        return self._classify(read_for(self.config, images, progress).images, progress)
+
+    def _classify(self, array: Array, progress: bool) -> Array:
         count = len(self.classes)
         best = np.full(len(array), -np.inf)
         winners = np.zeros(len(array), np.int64)
@@ -211,7 +236,7 @@ class PixelCNN(Model):
         with reporting("scoring", progress) as report:
             return self._score_each(images, given, detail, report)
 
-    def _score_each(self, images: Array, given: _conditions.Given, detail: str, report: Callable[[float], None]) -> Any:
+    def _score_each(self, images: Array, given: _conditions.Given, detail: str, report: Report) -> Any:
         """An array or, where the shapes of the images' results differ, a list."""
         if not is_ragged(images):
             return self._native.score(images, given, detail=detail, report=report).numpy()

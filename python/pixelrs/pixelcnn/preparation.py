@@ -11,7 +11,7 @@ from ..data.arrays import stack
 from ..data.form import Form
 from ..data.ragged import highest
 from ..data.read import kind_of, read_source
-from ..data.record import Reading
+from ..data.record import Array, Reading
 
 _STORED = ("size", "array_size", "depth", "reduces")
 _MOST_INFERRED_LEVELS = 32
@@ -35,16 +35,16 @@ class Preparation:
 
     @classmethod
     def decide(
-        cls, source: Source, levels: int | None, size: object, start: dict[str, Any] | None, progress: bool
+        cls, source: Source, levels: int | None, size: object, start: dict[str, Any] | None, crops: bool, progress: bool
     ) -> tuple[Data, Self]:
         """Reads training data. That for a model to fine-tune, `start`, takes its levels, its colours and its size."""
         earlier = cls.of(start) if start else cls(levels or 256)
         if start and not earlier.is_recorded:
             earlier = cls(earlier.levels, earlier.colours)
-        form = replace(earlier._form(source), keeps_sizes=False)
+        form = replace(earlier._form(source), keeps_sizes=crops)
         if size is not None:
             form = replace(form, size=Form.parse(size, None).size)
-        elif start and not form.size and kind_of(source) == "files":
+        elif start and not form.size and not crops and kind_of(source) == "files":
             form = replace(form, size=(start["height"], start["width"]))
         reading = read_source(source, form, "train", progress)
         if levels is None and start is None:
@@ -83,6 +83,34 @@ class Preparation:
                 "quantise them as its training images were, and pass the array"
             )
         return self._finished(reading)
+
+    def read_losslessly(self, source: Source, progress: bool) -> Data:
+        """With nothing done that `as_picture` would not undo, but that grey pictures may become RGB."""
+        is_widened = self.colours == 3 and kind_of(source) in ("files", "items")
+        form = Form(channels=3 if is_widened else None, keeps_16_bit=True, keeps_sizes=True)
+        reading = read_source(source, form, "test", progress)
+        if not (self.reduces_pictures and reading.are_pictures):
+            return reading.data
+        return replace(reading.data, images=stack(map(self.levels_of_picture, reading.data.images)))
+
+    @property
+    def reduces_pictures(self) -> bool:
+        return self.reduces or (not self.is_recorded and self.levels < 256)
+
+    def levels_of_picture(self, pixels: Array) -> Array:
+        """The inverse of `as_picture`."""
+        if not self.reduces_pictures:
+            return pixels
+        levels = (pixels.astype(np.int32) * self.levels // 256).astype(np.uint8)
+        if not np.array_equal(self.as_picture(levels), pixels):
+            raise ValueError(f"the model has {self.levels} levels, and reducing the picture to those would change it")
+        return levels
+
+    def as_picture(self, levels: Array) -> Array:
+        """An image's pixels, as a training picture would have had them."""
+        if self.levels > 256:
+            return levels.astype(np.uint16)
+        return np.rint(levels * (255 / (self.levels - 1))).astype(np.uint8) if self.reduces_pictures else levels
 
     def _form(self, source: Source) -> Form:
         """Arrays are resized only if they are like the training arrays, and their channels are left alone."""

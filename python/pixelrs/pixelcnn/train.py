@@ -16,6 +16,7 @@ from .._extension import native
 from .._model import Metrics
 from .._training import Phase, Run, RunFolder, RunOptions, Sets, Task, fit, takes_run_options, words_of
 from ..data import Data, Source
+from ..data.arrays import stack
 from ..data.record import Array
 from ..data.rows import take
 from ..images import Images
@@ -38,10 +39,12 @@ def train_pixelcnn(
     layers: int | None = None,
     kernel: int | None = None,
     size: int | tuple[int, int] | None = None,
+    crop: int | tuple[int, int] | None = None,
     dilations: Sequence[int] | None = None,
     head_channels: int | None = None,
     embedding: int | None = None,
     mixtures: int | None = None,
+    residual: bool | None = None,
     spatial: bool | None = None,
     dropout: float | None = None,
     flip: bool | None = None,
@@ -59,7 +62,7 @@ def train_pixelcnn(
             labels, or a `TextEncoder` for the data's captions. By default the data's labels, or else its captions.
             False ignores them.
         arch: "gated", the default, "masked" or "single-stack".
-        head: "softmax", the default, or "logistic" for a mixture of discretised logistics.
+        head: "softmax", or "logistic" for a mixture of discretised logistics, which photographs get by default.
         levels: Values run from 0 to `levels - 1`; 256 by default, or fewer where the values need no more. 8-bit
             pictures are reduced to fewer than 256, and 16-bit ones keep their values above it; arrays must fit.
             Above 256, the softmax treats values as unordered tokens.
@@ -67,10 +70,13 @@ def train_pixelcnn(
         layers: The number of layers.
         kernel: The side of each layer's convolution.
         size: Scales and crops the images to a side or `(height, width)`.
+        crop: Trains on fresh random crops of this side or `(height, width)`, from pictures of any sizes.
         dilations: Of successive layers, repeated as needed.
         head_channels: The width of a hidden layer before the outputs, or 0 for none.
         embedding: Learned features of each input value, or 0 for the scaled value alone.
         mixtures: Components of the logistic head.
+        residual: Has the logistic head predict each pixel as a correction to its neighbours, as photographs do by
+            default.
         spatial: Also turns the class, vector or caption into a learned map.
         dropout: The share of features that training drops; none by default.
         flip: Mirrors half of the images.
@@ -89,6 +95,7 @@ def train_pixelcnn(
         "head_channels": head_channels,
         "embedding": embedding,
         "mixtures": mixtures,
+        "residual": residual,
         "spatial": spatial,
         "dropout": dropout,
     }
@@ -96,11 +103,12 @@ def train_pixelcnn(
     if channels in (1, 3):
         warnings.warn(f"channels={channels} is the network's width; for colours, see read_data's", stacklevel=2)
     start = PixelCNN._as_start(start)
-    images = ImageSets.read(data, run, levels=levels, size=size, start=start.config if start else None)
+    images = ImageSets.read(data, run, levels=levels, size=size, start=start.config if start else None, crop=crop)
     whole_set = images.sets.whole
     kind, all_values = _condition_of(whole_set, condition, start)
     all_weights = _checked_weights(weights, len(whole_set.images))
-    images = images.watched(PixelCNN.KIND, run, network, lambda: _taught(whole_set, kind, all_values, all_weights))
+    taught = functools.partial(_taught, whole_set, kind, all_values, all_weights)
+    images = images.watched(PixelCNN.KIND, run, network, taught, has_maps=kind["kind"] == "map")
     sets = images.sets
     values, held_values = sets.parts(all_values)
     loss_weights, held_weights = _split_weights(all_weights, sets)
@@ -109,6 +117,8 @@ def train_pixelcnn(
         held_values = sets.held_condition
     if sets.rereader and kind["kind"] == "map":
         raise ValueError("a map cannot follow the Dataset's random transforms: apply them first, or use flip=True")
+    if crop is not None and (spatial or (arch == "single-stack" and kind["kind"] == "classes")):
+        raise ValueError("this network learns a map of the whole image, so it cannot train on crops")
     encoder = condition if isinstance(condition, TextEncoder) else None
     if start and encoder and not _embeds_with(start, encoder):
         raise ValueError("start keeps its own text encoder, so it takes no other as its condition")
@@ -120,18 +130,17 @@ def train_pixelcnn(
         "start": identified_start,
     }
 
-    def columns_of(data: Data, kind: dict[str, Any], values: object) -> dict[str, Any]:
+    def describe(kind: dict[str, Any], values: Any, data: Data, rows: Array, windows: Any) -> dict[str, Any]:
+        """See `sets.Describe`."""
+        own_weights = {"weights": None if loss_weights is None else loss_weights[rows]}
         if kind["kind"] == "caption":
-            return text.caption_columns(data)
-        return {"conditions": _conditions.convert(values, kind, data.images[0].shape[:2])}
-
-    def fresh_columns(fresh: Data) -> dict[str, Any]:
-        follows = is_from_data or kind["kind"] == "caption"
-        return {"images": fresh.images} | (columns_of(fresh, kind, fresh.labels) if follows else {})
-
-    def build(phase: Phase[PixelCNN], kind: dict[str, Any], values: object) -> native.Trainer:
-        columns = columns_of(sets.training, kind, values) | {"weights": loss_weights}
-        return images.trainer(phase, columns, encoder, condition=kind)
+            return text.caption_columns(data) | own_weights
+        own = data.labels if is_from_data and kind["kind"] == "classes" else values
+        if own is values and (windows or data is not sets.training):
+            own = take(values, rows)
+        if kind["kind"] != "map" or not windows:
+            return {"conditions": _conditions.convert(own, kind, data.images[0].shape[:2])} | own_weights
+        return {"conditions": _conditions.cropped_maps(own, kind, data.images, windows)} | own_weights
 
     def validate(model: PixelCNN) -> Metrics:
         assert sets.held
@@ -139,16 +148,20 @@ def train_pixelcnn(
         return {"bits_per_dim": model._bits_per_dim(sets.held.images, given, weights=held_weights, progress=False)}
 
     settled = {"conditioned_on": kind["kind"], "held_out": sets.set_aside}
-    with RunFolder(PixelCNN.KIND, run, network | {"flip": flip}, settled=settled, inputs=inputs) as folder:
+    with RunFolder(
+        PixelCNN.KIND, run, network | {"flip": flip, "crop": images.crop}, settled=settled, inputs=inputs
+    ) as folder:
         options = {"network": network, "flip": flip}
-        feed = sets.feed(run.seed, fresh_columns)
+        feed = images.feed(run.seed, functools.partial(describe, kind, values))
         phase = Phase(PixelCNN, folder, "", run, options, start, may_stop_early=bool(sets.set_aside), feed=feed)
         if kind["kind"] == "caption" and sets.held:
             _check_held_captions(sets.held, held_values)
+        columns = images.first_columns(functools.partial(describe, kind, values))
         if kind["kind"] == "caption" and start is None:
             if encoder is None:
                 # Bad options and data should fail now, and not after the encoder has trained.
-                trial = build(phase, {"kind": "vector", "size": 1}, np.zeros((len(sets.training.images), 1)))
+                vectors = {"conditions": np.zeros((len(columns["images"]), 1), np.float32), "counts": None}
+                trial = images.trainer(phase, columns | vectors, condition={"kind": "vector", "size": 1})
                 if sets.held:
                     _check_validation(PixelCNN(trial.snapshot(), run.cuda), sets.held, [0.0])
                 pictures = _in_bytes(sets.identified(whole_set), trial.resolved_options()["network"]["levels"])
@@ -156,22 +169,21 @@ def train_pixelcnn(
                 phase = dataclasses.replace(phase, run=rest)
             kind = {"kind": "caption", "encoder": encoder.config}
         phase = phase.resumed()
-        trainer = build(phase, kind, values)
+        trainer = images.trainer(phase, columns, encoder, condition=kind)
         if sets.held:
             _check_validation(PixelCNN(trainer.snapshot(), run.cuda), sets.held, held_values)
-        preview = functools.partial(_preview, sets.training, values)
+        preview = functools.partial(_preview, columns["conditions"])
         task = Task(PixelCNN.KIND, trainer, PixelCNN, preview, validate if sets.held else None, "bits_per_dim")
         return fit(task, phase)
 
 
-def _preview(training: Data, values: object, model: PixelCNN) -> Images:
-    """Some of each class, or else the first images' conditions; fewer where each image is costly."""
-    kind = model.config["condition"]
+def _preview(conditions: _conditions.Given, model: PixelCNN) -> Images:
+    """Some of each class, or else the first training conditions; fewer where each image is costly."""
     most = max(1, min(40, _PREVIEW_WORK // (model.parameter_count * math.prod(model.shape[:2]))))
     classes = model.classes[:10] if model._has_only_classes else []
-    own: Any = _conditions.that_came_with(training, kind) if values is None else values
-    some = (classes * 4)[:most] or take(own, np.arange(min(most, len(training.images))))
-    given = _conditions.convert(some, kind, model.shape[:2])
+    if classes:
+        conditions = np.tile(np.arange(len(classes)), 4)
+    given = None if conditions is None else conditions[:most]
     drawn = model._sample(most if given is None else len(given), given, {"temperature": 1}, seed=0, progress=False)
     return Images(drawn, drawn.levels, len(classes) or None)
 
@@ -213,7 +225,7 @@ def _embeds_with(model: PixelCNN, encoder: TextEncoder) -> bool:
 def _in_bytes(data: Data, levels: int) -> Data:
     """The same pictures over 0 to 255."""
     as_byte = np.linspace(0, 255, levels).astype(np.uint8)
-    return data if levels == 256 else dataclasses.replace(data, images=as_byte[data.images])
+    return data if levels == 256 else dataclasses.replace(data, images=stack(as_byte[image] for image in data.images))
 
 
 def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tuple[dict[str, Any], object]:

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from .. import text
-from .._arguments import whole
+from .._arguments import sides_of
 from .._extension import native
 from .._model import checkpoint_of
 from .._training import (
@@ -181,11 +181,7 @@ def train_stackgan(
 
 def _size(size: object) -> int | list[int]:
     """As a configuration stores it."""
-    if not isinstance(size, tuple | list):
-        return whole("size", size)
-    if len(size) != 2:
-        raise ValueError(f"size must be a side or (height, width), not {size!r:.80}")
-    height, width = (whole("each side of size", side) for side in size)
+    height, width = sides_of(size)
     return height if height == width else [height, width]
 
 

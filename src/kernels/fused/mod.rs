@@ -111,6 +111,7 @@ pub fn finish(program: Arc<dyn Program>, mut parts: Vec<Tensor>, bias: &Tensor, 
     let (activation, targets) = match finish {
         Finish::Activate(activation) => (*activation, None),
         Finish::CrossEntropy(targets) => (Activation::Identity, Some(targets.contiguous())),
+        Finish::Mixture(_) => unreachable!("this kernel has no mixture, so such a layer takes tensor operations"),
     };
     let size = parts[0].size();
     let kind = parts[0].kind();

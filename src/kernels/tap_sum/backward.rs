@@ -1,8 +1,9 @@
-//! The backward pass. Each image goes through the activation and every gradient while it is in cache.
+//! The backward pass. Each strip goes through the activation and every gradient while it is in cache.
 
 use tch::{Device, Kind, Tensor};
 
 use super::convolution::{Convolution, Shape};
+use super::strips::Strips;
 use super::weight_gradient::{WeightGradient, band_rows, row_pairs};
 use super::{BAND, Finish, TapSum, Term, bands};
 use crate::backend::memory::{values, values_mut};
@@ -24,13 +25,13 @@ pub struct Backward<'a> {
     pub wanted: &'a [bool],
 }
 
-/// What one thread keeps while it goes through its images.
+/// What one thread keeps while it goes through its strips.
 struct Worker {
-    /// The gradient of one image's sum, where no addend wants it whole.
+    /// The gradient of one strip's sum, where no addend wants it whole.
     sum: Scratch,
     packed: Panels,
     band: Scratch,
-    padded_images: Vec<Scratch>,
+    padded_strips: Vec<Scratch>,
     weights: Vec<WeightGradient>,
 }
 
@@ -41,18 +42,19 @@ impl Kernel for Backward<'_> {
         let Self { sum, addends, finish, saved, grad_output, wanted } = self;
         let (count, shape) = sum.shape();
         let kind = sum.example().kind();
-        let pixels = shape.height * shape.width;
+        let strips = Strips::new(count, shape);
         let columns = shape.channels;
+        let row = shape.width * columns;
         let width = last(grad_output);
         let (activation, grad_features, grad_nats) = match finish {
             Finish::Activate(activation) => (Some(*activation), values::<M::Element>(grad_output), &[][..]),
-            Finish::CrossEntropy(_) => (None, &[][..], values::<f32>(grad_output)),
+            Finish::CrossEntropy(_) | Finish::Mixture(_) => (None, &[][..], values::<f32>(grad_output)),
         };
         let is_identity = activation == Some(Activation::Identity);
         let saved = saved.each_ref().map(values::<M::Element>);
 
         let adjoint = |term: &Term| {
-            Convolution::adjoint(simd, shape, &term.taps, values(&term.weight.to_kind(kind).contiguous()))
+            Convolution::adjoint(simd, strips.shape, &term.taps, values(&term.weight.to_kind(kind).contiguous()))
         };
         let adjoints: Vec<_> =
             sum.terms.iter().enumerate().map(|(k, term)| wanted[2 * k].then(|| adjoint(term))).collect();
@@ -64,76 +66,89 @@ impl Kernel for Backward<'_> {
         let mut grad_inputs: Vec<Tensor> =
             (0..inputs.len()).map(|k| sum.empty(if wanted[2 * k] { inputs[k].2 } else { 0 }, kind)).collect();
         let mut grad_sum = sum.empty(if addends > 0 && !is_identity { columns } else { 0 }, kind);
-        let mut grad_bias = Tensor::zeros([count as i64, columns as i64], (Kind::Float, Device::Cpu));
+        let mut grad_bias = Tensor::zeros([strips.count() as i64, columns as i64], (Kind::Float, Device::Cpu));
+        let reaches = || adjoints.iter().flatten().map(|convolution| convolution.reach);
+        let above = reaches().map(|reach| reach.top).max().unwrap_or(0);
+        let below = reaches().map(|reach| reach.bottom).max().unwrap_or(0);
 
         let mut by_input: Vec<_> =
-            grad_inputs.iter_mut().map(|all| split(values_mut::<M::Element>(all), count)).collect();
-        let images = split(values_mut::<M::Element>(&mut grad_sum), count)
-            .zip(split(values_mut::<f32>(&mut grad_bias), count))
+            grad_inputs.iter_mut().map(|all| strips.split(values_mut::<M::Element>(all))).collect();
+        let parts = (strips.split(values_mut::<M::Element>(&mut grad_sum)))
+            .zip(split(values_mut::<f32>(&mut grad_bias), strips.count()))
             .zip(std::iter::repeat_with(|| by_input.iter_mut().flat_map(Iterator::next).collect::<Vec<_>>()));
         let worker = || Worker {
-            sum: Scratch::dirty(if is_identity || addends > 0 { 0 } else { (pixels * columns).div_ceil(M::PER_WORD) }),
+            sum: Scratch::default(),
             packed: Panels::new::<M>(columns),
             band: Scratch::default(),
-            padded_images: inputs.iter().map(|_| Scratch::default()).collect(),
+            padded_strips: inputs.iter().map(|_| Scratch::default()).collect(),
             weights: (inputs.iter())
-                .map(|&(_, taps, channels)| WeightGradient::new::<M>(Shape { channels, ..shape }, taps, columns))
+                .map(|&(_, taps, channels)| WeightGradient::new::<M>(Shape { channels, ..strips.shape }, taps, columns))
                 .collect(),
         };
-        let workers = threads::fold(images, worker, |worker, image, ((grad_sum, grad_bias), grad_inputs)| {
-            let grad_sum = if is_identity {
-                part(grad_features, image, pixels * columns)
+        let workers = threads::fold(parts, worker, |worker, strip, ((kept_sum, grad_bias), grad_inputs)| {
+            let (image, rows) = strips.locate(strip);
+            let pixels = rows.len() * shape.width;
+            // The inputs' gradient also needs that of the sum in the neighbouring rows.
+            let reached = strips.around(&rows, above, below);
+            let own = (rows.start - reached.start) * row..(rows.end - reached.start) * row;
+            let reached_sum = if is_identity {
+                strips.rows_of(grad_features, image, reached.clone())
             } else {
-                let grad_sum = if addends > 0 {
-                    grad_sum
+                let length = reached.len() * row;
+                let (target, copy) = if kept_sum.len() == length {
+                    (kept_sum, &mut [][..])
                 } else {
-                    &mut bytemuck::cast_slice_mut(&mut worker.sum)[..pixels * columns]
+                    if worker.sum.len() * M::PER_WORD < length {
+                        worker.sum = Scratch::dirty(length.div_ceil(M::PER_WORD));
+                    }
+                    (&mut bytemuck::cast_slice_mut(&mut worker.sum)[..length], kept_sum)
                 };
+                let saved = saved.map(|all| strips.rows_of(all, image, reached.clone()));
+                let grad_output = strips.rows_of(grad_features, image, reached.clone());
+                let grad_nats = strips.rows_of(grad_nats, image, reached.clone());
                 simd.vectorize(
                     #[inline(always)]
-                    || {
-                        let saved = saved.map(|all| part(all, image, all.len() / count));
-                        match activation {
-                            Some(activation) => {
-                                let grad_output = part(grad_features, image, pixels * width);
-                                activation.backward(simd, grad_output, width, saved, grad_sum);
-                            }
-                            None => scale_groups(simd, saved[1], part(grad_nats, image, pixels * width), grad_sum),
-                        }
+                    || match activation {
+                        Some(activation) => activation.backward(simd, grad_output, width, saved, target),
+                        None => scale_groups(simd, saved[1], grad_nats, target),
                     },
                 );
-                grad_sum
+                copy.copy_from_slice(&target[own.start..][..copy.len()]);
+                target
             };
+            let grad_sum = &reached_sum[own];
             if wanted[wanted.len() - 1] {
                 simd.vectorize(
                     #[inline(always)]
                     || add_rows(simd, grad_sum, grad_bias),
                 );
             }
-            for ((convolution, scratch), grad_input) in adjoints.iter().zip(&mut worker.padded_images).zip(grad_inputs)
+            for ((convolution, scratch), grad_input) in adjoints.iter().zip(&mut worker.padded_strips).zip(grad_inputs)
             {
                 if let Some(convolution) = convolution {
-                    let padded = convolution.padded::<M>(grad_sum, scratch);
+                    let padded = convolution.padded::<M>(reached_sum, reached.start, rows.start, scratch);
                     convolve(simd, convolution, padded, pixels, &mut worker.band, grad_input);
                 }
             }
-            for (weight, &(input, _, channels)) in worker.weights.iter_mut().zip(&inputs) {
-                weight.set_image(simd, part(input, image, pixels * channels));
+            for (weight, &(input, ..)) in worker.weights.iter_mut().zip(&inputs) {
+                weight.set_strip(simd, part(input, image, input.len() / count), rows.start);
             }
             if inputs.is_empty() {
                 return;
             }
-            // What the next image starts with was written long ago, and has left the cache.
+            // What the next strip starts with was written long ago, and has left the cache.
+            let (next_image, next_rows) = strips.locate(strip + 1);
             let cold = [grad_features].into_iter().chain(inputs.iter().map(|input| input.0)).chain(saved);
             let mut next = cold
-                .filter(|all| image + 1 < count && !all.is_empty())
-                .map(|all| part(all, image + 1, all.len() / count));
-            let rows = band_rows::<M>(shape.width);
-            for (band, grad_band) in grad_sum.chunks(rows * shape.width * columns).enumerate() {
-                worker.packed.fill_pairs(simd, &row_pairs::<M>(grad_band, shape.width * columns), columns);
-                worker.weights.iter_mut().for_each(|weight| {
-                    weight.add_band(simd, band * rows, &worker.packed, next.next().unwrap_or_default())
-                });
+                .filter(|all| next_image < count && !all.is_empty())
+                .map(|all| strips.rows_of(all, next_image, next_rows.clone()));
+            let band_rows = band_rows::<M>(shape.width);
+            for (top, grad_band) in (0..).step_by(band_rows).zip(grad_sum.chunks(band_rows * row)) {
+                worker.packed.fill_pairs(simd, &row_pairs::<M>(grad_band, row), columns);
+                for weight in &mut worker.weights {
+                    let band = top..top + grad_band.len() / row;
+                    weight.add_band(simd, band, &worker.packed, next.next().unwrap_or_default());
+                }
             }
         });
         drop(by_input);
@@ -151,6 +166,7 @@ impl Kernel for Backward<'_> {
         }
         let grad_sum = if is_identity { grad_output } else { &grad_sum };
         gradients.extend((0..addends).map(|_| Some(grad_sum.shallow_clone())));
+        let grad_bias = grad_bias.view([count as i64, -1, columns as i64]).sum_dim_intlist(1, false, None);
         gradients.push(Some(grad_bias.sum_to_size(sum.bias.size())));
         gradients
     }

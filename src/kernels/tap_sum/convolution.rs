@@ -1,4 +1,4 @@
-//! A direct convolution over live taps only, one channels-last image at a time.
+//! A direct convolution over live taps only, one strip of a channels-last image at a time.
 
 use std::ops::Range;
 
@@ -25,7 +25,7 @@ enum Orientation {
 /// Weights and addresses, shared by all threads.
 pub struct Convolution {
     shape: Shape,
-    reach: Reach,
+    pub reach: Reach,
     /// Words in a pixel of the padded image.
     pixel_words: usize,
     gather: Gather,
@@ -70,22 +70,34 @@ impl Convolution {
         Self { shape, reach, pixel_words, gather, weights }
     }
 
-    /// `image` as words with zero padding. `scratch` starts empty and serves this convolution alone.
-    pub fn padded<'a, M: SimdBackend>(&self, image: &'a [M::Element], scratch: &'a mut Scratch) -> &'a [f32] {
+    /// The rows of a strip from `top` on, as words with their neighbours or else zero padding. `source` holds the
+    /// image's rows from `first` on, or at least those in reach. `scratch` starts empty and serves this convolution alone.
+    pub fn padded<'a, M: SimdBackend>(
+        &self,
+        source: &'a [M::Element],
+        first: usize,
+        top: usize,
+        scratch: &'a mut Scratch,
+    ) -> &'a [f32] {
         let Shape { height, width, channels } = self.shape;
         let reach = self.reach;
         let pixel = self.pixel_words * M::PER_WORD;
         let columns = reach.left + width + reach.right;
-        if let Ok(words) = bytemuck::try_cast_slice(image)
+        let row = width * channels;
+        if let Some(strip) = source.get((top - first) * row..(top - first + height) * row)
+            && let Ok(words) = bytemuck::try_cast_slice(strip)
             && reach == Reach::default()
             && pixel == channels
         {
             return words;
         }
-        scratch.reserve((reach.top + height + reach.bottom) * columns * self.pixel_words);
-        let rows = cast_slice_mut::<f32, M::Element>(scratch).chunks_mut(columns * pixel).skip(reach.top);
-        for (source, target) in image.chunks(width * channels).zip(rows) {
-            spread(source, channels, &mut target[reach.left * pixel..], pixel);
+        let rows = reach.top + height + reach.bottom;
+        scratch.reserve(rows * columns * self.pixel_words);
+        for (y, target) in (top..).zip(cast_slice_mut::<f32, M::Element>(scratch).chunks_mut(columns * pixel)) {
+            match y.checked_sub(reach.top + first).and_then(|y| source.get(y * row..(y + 1) * row)) {
+                Some(source) => spread(source, channels, &mut target[reach.left * pixel..], pixel),
+                None => target.fill(bytemuck::Zeroable::zeroed()),
+            }
         }
         scratch
     }

@@ -3,6 +3,7 @@
 use tch::{Kind, Tensor};
 
 use super::convolution::{Convolution, Shape};
+use super::strips::Strips;
 use super::{BAND, Finish, TapSum, Term, bands};
 use crate::backend::memory::{values, values_mut};
 use crate::backend::pool::Scratch;
@@ -10,7 +11,8 @@ use crate::backend::simd::{Kernel, SimdBackend};
 use crate::backend::threads;
 use crate::kernels::activation::cross_entropy;
 use crate::kernels::matmul::Sums;
-use crate::kernels::{last, part, part_mut, split};
+use crate::kernels::mixture::Loss;
+use crate::kernels::{last, part, part_mut};
 
 pub struct Forward<'a> {
     pub sum: &'a TapSum,
@@ -25,14 +27,19 @@ impl Kernel for Forward<'_> {
     fn run<M: SimdBackend>(self, simd: M) -> (Tensor, Tensor) {
         let Self { sum, finish, recording } = self;
         let (count, shape) = sum.shape();
+        let strips = Strips::new(count, shape);
         let kind = sum.example().kind();
-        let pixels = shape.height * shape.width;
         let columns = shape.channels;
         let stride = columns.next_multiple_of(M::LANES);
-        let (activation, targets, width, groups) = match finish {
-            Finish::Activate(activation) => (Some(*activation), &[][..], columns / activation.halves() as usize, 0),
-            Finish::CrossEntropy(targets) => (None, values::<i64>(targets), 0, last(targets)),
+        let (activation, mixture, targets, frames, groups) = match finish {
+            Finish::Activate(activation) => (Some(*activation), None, &[][..], &[][..], 0),
+            Finish::CrossEntropy(targets) => (None, None, values::<i64>(targets), &[][..], last(targets)),
+            Finish::Mixture(targets) => {
+                let frames = targets.frames.as_ref().map_or(&[][..], values::<f32>);
+                (None, Some(targets.mixture), values::<i64>(&targets.images), frames, targets.nats_per_pixel())
+            }
         };
+        let width = activation.map_or(0, |activation| columns / activation.halves() as usize);
         let kept = if recording { columns - width } else { 0 };
         let mut output = sum.empty(width, kind);
         let mut nats = sum.empty(groups, Kind::Float);
@@ -40,30 +47,36 @@ impl Kernel for Forward<'_> {
 
         let terms: Vec<(Convolution, &[M::Element])> = (sum.terms.iter())
             .map(|Term { input, taps, weight }| {
-                let shape = Shape { channels: last(input), ..shape };
+                let shape = Shape { channels: last(input), ..strips.shape };
                 (Convolution::new(simd, shape, taps, values(&weight.to_kind(kind).contiguous())), values(input))
             })
             .collect();
         let addends: Vec<&[M::Element]> = sum.addends.iter().map(values).collect();
         let biases = values::<f32>(&sum.bias);
 
-        let images = split(values_mut::<M::Element>(&mut output), count)
-            .zip(split(values_mut::<f32>(&mut nats), count))
-            .zip(split(values_mut::<M::Element>(&mut saved), count));
+        let parts = (strips.split(values_mut::<M::Element>(&mut output)))
+            .zip(strips.split(values_mut::<f32>(&mut nats)))
+            .zip(strips.split(values_mut::<M::Element>(&mut saved)));
         let scratch = || {
             (
                 [1, BAND].map(|rows| Scratch::zeros(rows * stride)),
                 Vec::from_iter(terms.iter().map(|_| Scratch::default())),
+                mixture.map(|mixture| Loss::new(simd, mixture)),
             )
         };
-        threads::fold(images, scratch, |([start, sums], padded_images), image, ((output, nats), saved)| {
+        threads::fold(parts, scratch, |([start, sums], padded_strips, loss), strip, ((output, nats), saved)| {
+            let (image, rows) = strips.locate(strip);
+            let pixels = rows.len() * shape.width;
             let bias = part(biases, image % (biases.len() / columns), columns);
             start[..columns].copy_from_slice(bias);
-            let inputs: Vec<&[f32]> = (terms.iter().zip(padded_images))
+            let inputs: Vec<&[f32]> = (terms.iter().zip(padded_strips))
                 .map(|((convolution, input), scratch)| {
-                    convolution.padded::<M>(part(input, image, input.len() / count), scratch)
+                    convolution.padded::<M>(part(input, image, input.len() / count), 0, rows.start, scratch)
                 })
                 .collect();
+            let addends: Vec<_> = addends.iter().map(|addend| strips.rows_of(addend, image, rows.clone())).collect();
+            let targets = strips.rows_of(targets, image, rows.clone());
+            let frames = strips.rows_of(frames, image, rows.clone());
             for band in bands(pixels) {
                 simd.vectorize(
                     #[inline(always)]
@@ -72,7 +85,7 @@ impl Kernel for Forward<'_> {
                         // Whichever comes first starts from the bias.
                         let mut start = Some(&start[..]);
                         for addend in &addends {
-                            let rows = &addend[(image * pixels + band.start) * columns..][..band.len() * columns];
+                            let rows = &addend[band.start * columns..][..band.len() * columns];
                             add_to_rows(simd, rows, columns, Sums::from(start.take(), sums, stride));
                         }
                         let written =
@@ -86,10 +99,16 @@ impl Kernel for Forward<'_> {
                             let saved = &mut saved[band.start * kept..band.end * kept];
                             return activation.forward_rows(simd, sums, width, output, saved);
                         }
+                        if let Some(loss) = loss {
+                            let own = |length: usize| band.start * (length / pixels)..band.end * (length / pixels);
+                            let targets = (&targets[own(targets.len())], &frames[own(frames.len())]);
+                            let [in_nats, in_saved] = [own(nats.len()), own(saved.len())];
+                            return loss.run(simd, sums, targets, &mut nats[in_nats], &mut saved[in_saved]);
+                        }
                         for (pixel, sum) in band.clone().zip(sums.chunks_exact_mut(stride)) {
                             let saved = part_mut(saved, pixel, kept);
                             for group in 0..groups {
-                                let target = targets[(image * pixels + pixel) * groups + group] as usize;
+                                let target = targets[pixel * groups + group] as usize;
                                 let logits = part_mut(sum, group, columns / groups);
                                 let saved = part_mut(saved, group, kept / groups);
                                 nats[pixel * groups + group] = cross_entropy(simd, logits, target, saved);

@@ -1,9 +1,10 @@
-//! A whole layer in one pass: convolutions, addends and bias, then an activation or the softmax loss.
+//! A whole layer in one pass: convolutions, addends and bias, then an activation or a loss.
 //! The sum itself lives only in a band of pixels that fits the first-level cache.
 
 mod backward;
 mod convolution;
 mod forward;
+mod strips;
 mod weight_gradient;
 
 use std::ops::Range;
@@ -11,6 +12,7 @@ use std::ops::Range;
 use tch::{Kind, Tensor};
 
 use super::activation::Activation;
+use super::mixture::Targets;
 use super::{Tap, last};
 use crate::backend::simd::InstructionSet;
 use crate::backend::{pool, shim};
@@ -44,6 +46,8 @@ pub enum Finish {
     Activate(Activation),
     /// The nats of `[N, H, W, groups]` int64 targets, each under a softmax over its share of the columns.
     CrossEntropy(Tensor),
+    /// The nats of pixels, under the mixtures whose outputs the columns are.
+    Mixture(Targets),
 }
 
 impl TapSum {
@@ -76,6 +80,7 @@ impl TapSum {
             bias: self.bias.contiguous(),
         };
         let recording = shim::is_recording(&sum.operands());
+        assert!(!(recording && matches!(&finish, Finish::Mixture(targets) if targets.nats_per_pixel() > 1)));
         // A gate with no convolution is quick to run again, which in f32 is worth the memory.
         let is_gate = matches!(finish, Finish::Activate(activation) if activation.halves() == 2);
         let is_rerun = is_gate && sum.terms.is_empty() && sum.example().kind() == Kind::Float;
@@ -83,7 +88,8 @@ impl TapSum {
         let (output, saved) = run(Forward { sum: &sum, finish: &finish, recording: recording && !is_rerun });
         if recording {
             let operands: Vec<Tensor> = sum.operands().into_iter().map(Tensor::shallow_clone).collect();
-            let is_linear = matches!(finish, Finish::Activate(Activation::Identity) | Finish::CrossEntropy(_));
+            let is_linear =
+                matches!(finish, Finish::Activate(Activation::Identity) | Finish::CrossEntropy(_) | Finish::Mixture(_));
             let kept = if is_linear { sum.empty(0, saved.kind()) } else { output.detach() };
             // Otherwise the backward pass reads no addend, so it keeps only their number.
             let addends = sum.addends.len();

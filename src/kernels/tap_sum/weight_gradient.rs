@@ -1,6 +1,8 @@
 //! One thread's sum of a convolution's weight gradient. The product runs over pixels, so here a word holds one
 //! channel of a pixel and of the pixel below it.
 
+use std::ops::Range;
+
 use super::convolution::Shape;
 use crate::backend::pool::Scratch;
 use crate::backend::simd::SimdBackend;
@@ -12,11 +14,13 @@ pub struct WeightGradient {
     reach: Reach,
     /// Whether some tap reads words that start on even rows, and on odd ones.
     parities: Vec<bool>,
-    /// The image inside its padding, with one row of words from each of its rows on.
+    /// The strip inside its padding, with one row of words from each of its rows on.
     words: Scratch,
     row_words: usize,
-    /// For a full band of rows, and for the last one.
-    gathers: [Gather; 2],
+    /// Where each tap's rows and columns start in `words`.
+    corners: Vec<(usize, usize)>,
+    /// By the rows in a band, once one of that many is met.
+    gathers: Vec<Option<Gather>>,
     /// `[taps * channels, outputs padded to whole vectors]`
     pub sums: Scratch,
 }
@@ -37,15 +41,6 @@ impl WeightGradient {
         let reach = Reach::of(taps);
         let row_words = (reach.left + width + reach.right) * channels;
         let corner = |tap: &Tap| ((reach.top as i64 + tap.dy) as usize, (reach.left as i64 + tap.dx) as usize);
-        let band = band_rows::<M>(width).min(height);
-        let gathers = [band, height % band].map(|rows| {
-            let mut gather = Gather::new(taps.len() * channels, channels);
-            for y in (0..rows).step_by(M::PER_WORD) {
-                let starts = taps.iter().map(corner).map(|(top, left)| (top + y) * row_words + left * channels);
-                gather.push(width, starts.flat_map(|start| start..start + channels));
-            }
-            gather
-        });
         let is_read = |parity| taps.iter().any(|tap| corner(tap).0 % M::PER_WORD == parity);
         Self {
             shape,
@@ -53,16 +48,18 @@ impl WeightGradient {
             parities: (0..M::PER_WORD).map(is_read).collect(),
             words: Scratch::zeros((reach.top + height + reach.bottom) * row_words),
             row_words,
-            gathers,
+            corners: taps.iter().map(corner).collect(),
+            gathers: (0..=band_rows::<M>(width)).map(|_| None).collect(),
             sums: Scratch::zeros(taps.len() * channels * outputs.next_multiple_of(M::LANES)),
         }
     }
 
-    pub fn set_image<M: SimdBackend>(&mut self, simd: M, image: &[M::Element]) {
+    /// Takes the strip of `image` that starts at row `top`.
+    pub fn set_strip<M: SimdBackend>(&mut self, simd: M, image: &[M::Element], top: usize) {
         let Shape { width, channels, .. } = self.shape;
         let reach = self.reach;
         let length = width * channels;
-        let row = |y: usize| y.checked_sub(reach.top).and_then(|y| image.get(y * length..(y + 1) * length));
+        let row = |y: usize| (top + y).checked_sub(reach.top).and_then(|y| image.get(y * length..(y + 1) * length));
         simd.vectorize(
             #[inline(always)]
             || {
@@ -76,13 +73,25 @@ impl WeightGradient {
         );
     }
 
-    /// Adds the share of the band of `band_rows` rows that starts at row `top`, given the gradient of its output.
-    pub fn add_band<M: SimdBackend>(&mut self, simd: M, top: usize, grad_output: &Panels, ahead: &[M::Element]) {
-        let Shape { height, width, .. } = self.shape;
-        let is_short = top + band_rows::<M>(width).min(height) > height;
-        let gather = &self.gathers[usize::from(is_short)];
+    /// Adds the share of a band of the strip's rows, given the gradient of its output.
+    pub fn add_band<M: SimdBackend>(
+        &mut self,
+        simd: M,
+        band: Range<usize>,
+        grad_output: &Panels,
+        ahead: &[M::Element],
+    ) {
+        let Shape { width, channels, .. } = self.shape;
+        let gather = self.gathers[band.len()].get_or_insert_with(|| {
+            let mut gather = Gather::new(self.corners.len() * channels, channels);
+            for y in (0..band.len()).step_by(M::PER_WORD) {
+                let starts = self.corners.iter().map(|(top, left)| (top + y) * self.row_words + left * channels);
+                gather.push(width, starts.flat_map(|start| start..start + channels));
+            }
+            gather
+        });
         let rows = 0..self.sums.len() / grad_output.stride;
-        let words = &self.words[top * self.row_words..];
+        let words = &self.words[band.start * self.row_words..];
         let sums = Sums::added_to(&mut self.sums, grad_output.stride).fetching(ahead);
         multiply(simd, words, gather, rows, grad_output, sums);
     }

@@ -7,6 +7,7 @@ constexpr int ROWS = 8;     // sites in one product
 constexpr int CHUNK = 256;  // features in one product
 constexpr int PARTS = 32;   // threads that share the levels of one site
 constexpr int SITES = 64;   // sites drawn at once
+constexpr int NEIGHBOURS = 12, CONTEXT_FEATURES = 16;
 constexpr int SHARED = ROWS * MOST_THREADS;
 static_assert(2 * CHUNK <= MOST_THREADS && 2 * SITES * PARTS <= SHARED, "shared memory is too small");
 
@@ -37,7 +38,7 @@ struct Job {
   float* state;
   int first_step, last_step, row_ops, passes, skew;
   int height, width, colours, levels, features, components;
-  int bias_stride, state_size, scratch, top_k;
+  int bias_stride, state_size, frames, scratch, top_k;
   float inverse_temperature, least_log_scale;
 };
 
@@ -125,28 +126,88 @@ __device__ inline void run(const Job& job, const Op op, float* state, const Site
 
 __device__ inline float log_sigmoid(float x) { return fminf(x, 0.0f) - log1pf(expf(-fabsf(x))); }
 
-// Component k's log-probability that `colour` is `level`. See logistic.rs for the rows of `outputs`.
-__device__ inline float log_mass(const Job& job, const float* outputs, int k, int colour, int level, const int* values) {
-  const float half_bin = 1.0f / (job.levels - 1);
-  const auto row = [&](int index) { return outputs[index * job.components + k]; };
+__device__ inline bool is_residual(const Job& job) { return job.places[2].width > 0; }
+
+__device__ inline float scaled(const Job& job, float level) { return level * 2.0f / (job.levels - 1) - 1.0f; }
+
+// Writes the frame and any context of each site. See nn/neighbourhood.rs.
+__device__ inline void describe(const Job& job, float* state, const Sites& sites) {
+  const int colours = job.colours;
+  for (int site = threadIdx.x; site < sites.count; site += blockDim.x) {
+    float* frame = state + job.frames + site * (colours + 1);
+    for (int k = 0; k <= colours; ++k) frame[k] = (job.levels - 1) / 2.0f;
+    if (!is_residual(job)) continue;
+    const int y = sites.y + site * sites.dy, x = sites.x + site * sites.dx;
+    const int* own = job.values + (((long long)blockIdx.x * job.height + y) * job.width + x) * colours;
+    float* context = state + address(job.places[2], sites, site);
+    float contrast = 1.0f;
+    for (int colour = 0; colour < colours; ++colour) {
+      float* block = context + colour * CONTEXT_FEATURES;
+      const auto read = [&](int dy, int dx) { return (float)own[(dy * job.width + dx) * colours + colour]; };
+      if (y > 0 || x > 0) frame[colour] = ((x > 0 ? read(0, -1) : read(-1, 0)) + (y > 0 ? read(-1, 0) : read(0, -1))) / 2;
+      float size = 0.0f;
+      int count = 0;
+      for (int k = 0; k < NEIGHBOURS; ++k) {
+        const int dy = k / 5 - 2, dx = k % 5 - 2;
+        const bool exists = y + dy >= 0 && x + dx >= 0 && x + dx < job.width;
+        block[k] = exists ? read(dy, dx) - frame[colour] : 0.0f;
+        size += fabsf(block[k]);
+        count += exists;
+      }
+      size /= count > 0 ? count : 1;
+      contrast += size / colours;
+      block[NEIGHBOURS] = log1pf(size) - 2.0f;
+      block[NEIGHBOURS + 1] = scaled(job, frame[colour]);
+      block[NEIGHBOURS + 2] = y == 0;
+      block[NEIGHBOURS + 3] = x == 0;
+    }
+    frame[colours] = contrast;
+    for (int k = 0; k < colours * NEIGHBOURS; ++k) context[k / NEIGHBOURS * CONTEXT_FEATURES + k % NEIGHBOURS] /= contrast;
+  }
+  __syncthreads();
+}
+
+// A residual network's input features of one colour of a pixel.
+__device__ inline void write_features(const Job& job, const int* values, const float* frame, int colour, float* features) {
+  const auto compressed = [](float x) { return x < 0.0f ? -log1pf(-x) : log1pf(x); };
+  const float residual = values[colour] - frame[colour];
+  features[0] = scaled(job, values[colour]);
+  features[1] = compressed(residual) * 0.5f;
+  features[2] = fabsf(features[1]) - 0.7f;
+  features[3] = compressed(colour == 0 ? residual / frame[job.colours] : residual - (values[colour - 1] - frame[colour - 1]));
+}
+
+// One site's outputs of the head, its values so far, and its frame.
+struct Pixel {
+  const float* outputs;
+  const int* values;
+  const float* frame;
+};
+
+// Component k's log-probability that `colour` is `level`. See kernels/mixture.rs for the rows of the outputs.
+__device__ inline float log_mass(const Job& job, const Pixel& pixel, int k, int colour, int level) {
+  const float inverse_unit = 1.0f / pixel.frame[job.colours];
+  const auto row = [&](int index) { return pixel.outputs[index * job.components + k]; };
   float mean = row(1 + colour);
   for (int earlier = 0; earlier < colour; ++earlier) {
-    mean += tanhf(row(1 + 2 * job.colours + colour * (colour - 1) / 2 + earlier)) * (values[earlier] * 2 * half_bin - 1.0f);
+    const float coefficient = row(1 + 2 * job.colours + colour * (colour - 1) / 2 + earlier);
+    const float value = (pixel.values[earlier] - pixel.frame[earlier]) * inverse_unit;
+    mean += is_residual(job) ? coefficient * (value - row(1 + earlier)) : tanhf(coefficient) * value;
   }
   const float inverse_scale = expf(-fmaxf(row(1 + job.colours + colour), job.least_log_scale));
-  const float middle = (level * 2 * half_bin - 1.0f - mean) * inverse_scale;
-  const float half = half_bin * inverse_scale;
+  const float middle = ((level - pixel.frame[colour]) * inverse_unit - mean) * inverse_scale;
+  const float half = 0.5f * inverse_unit * inverse_scale;
   if (level == 0) return log_sigmoid(middle + half);
   if (level == job.levels - 1) return log_sigmoid(half - middle);
   return log_sigmoid(middle + half) + log_sigmoid(half - middle) + logf(fmaxf(-expm1f(-2.0f * half), 1e-30f));
 }
 
-__device__ inline float logit(const Job& job, const float* outputs, int colour, int level, const int* values) {
-  if (job.components == 0) return outputs[colour * job.levels + level];
+__device__ inline float logit(const Job& job, const Pixel& pixel, int colour, int level) {
+  if (job.components == 0) return pixel.outputs[colour * job.levels + level];
   float peak = -1e30f, sum = 0.0f;
   for (int k = 0; k < job.components; ++k) {
-    float joint = outputs[k] + log_mass(job, outputs, k, colour, level, values);
-    for (int earlier = 0; earlier < colour; ++earlier) joint += log_mass(job, outputs, k, earlier, values[earlier], values);
+    float joint = pixel.outputs[k] + log_mass(job, pixel, k, colour, level);
+    for (int earlier = 0; earlier < colour; ++earlier) joint += log_mass(job, pixel, k, earlier, pixel.values[earlier]);
     const float higher = fmaxf(peak, joint);
     sum = sum * expf(peak - higher) + expf(joint - higher);
     peak = higher;
@@ -171,7 +232,7 @@ __device__ inline int pick(const float* weights, int count, float& left) {
 }
 
 // Draws one colour at up to SITES sites, and writes its input features.
-__device__ inline void draw(const Job& job, float* state, const Sites& sites, int colour, float* shared) {
+__device__ inline void draw(const Job& job, float* state, const Sites& sites, const float* frames, int colour, float* shared) {
   const int thread = threadIdx.x, threads = blockDim.x;
   const int levels = job.levels;
   const int each = (levels + PARTS - 1) / PARTS;
@@ -185,7 +246,8 @@ __device__ inline void draw(const Job& job, float* state, const Sites& sites, in
 
   for (int item = thread; item < sites.count * levels; item += threads) {
     const int site = item / levels;
-    logits[item] = logit(job, state + address(outputs, sites, site), colour, item % levels, job.values + pixel(site));
+    const Pixel own = {state + address(outputs, sites, site), job.values + pixel(site), frames + site * (job.colours + 1)};
+    logits[item] = logit(job, own, colour, item % levels);
   }
   __syncthreads();
   for (int item = thread; item < sites.count * PARTS; item += threads) {
@@ -218,9 +280,12 @@ __device__ inline void draw(const Job& job, float* state, const Sites& sites, in
       const int first = pick(sums + site * PARTS, PARTS, left) * each;
       value = first + pick(weights + site * levels + first, least(each, levels - first), left);
     }
-    const float* __restrict__ embedded = job.table + (colour * levels + value) * job.features;
     float* features = state + address(pixels, sites, site) + colour * job.features;
-    for (int k = 0; k < job.features; ++k) features[k] = embedded[k];
+    if (is_residual(job)) {
+      write_features(job, job.values + pixel(site), frames + site * (job.colours + 1), colour, features);
+    } else {
+      for (int k = 0; k < job.features; ++k) features[k] = job.table[(colour * levels + value) * job.features + k];
+    }
   }
   __syncthreads();
 }
@@ -233,13 +298,14 @@ extern "C" __global__ void __launch_bounds__(MOST_THREADS) entry(const Job job) 
     const Step step = job.steps[index];
     const Sites row = {step.y, 0, 0, 1, job.width};
     const Sites front = {step.y, step.x, 1, -job.skew, step.count};
+    if (job.components > 0) describe(job, state, front);
     // Row ops come first, so one loop runs them and the passes' ops.
     for (int pass = 0, op = step.starts_row ? 0 : job.row_ops; pass < job.passes; ++pass) {
       for (; op < job.pass_ends[pass]; ++op) run(job, job.ops[op], state, op < job.row_ops ? row : front, shared);
       for (int colour = pass * colours_a_pass; colour < (pass + 1) * colours_a_pass; ++colour) {
         for (int first = 0; first < front.count; first += SITES) {
           const Sites some = {front.y + first, front.x - first * job.skew, 1, -job.skew, least(SITES, front.count - first)};
-          draw(job, state, some, colour, shared);
+          draw(job, state, some, state + job.frames + first * (job.colours + 1), colour, shared);
         }
       }
     }

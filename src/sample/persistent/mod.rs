@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use tch::{Device, Kind, Tensor};
 
-use super::plan::{Buffer, Plan};
+use super::order::{Buffer, Layout};
+use super::plan::Plan;
 use super::{Batch, Progress, SamplingOptions};
 use crate::backend::cuda::{self, Program};
 use crate::error::{Result, ensure, invalid};
+use crate::kernels::mixture::LEAST_LOG_SCALE;
 use crate::kernels::{Tap, fused::ACTIVATIONS};
-use crate::pixelcnn::graph::{MAP, PIXELS};
-use crate::pixelcnn::logistic::LEAST_LOG_SCALE;
+use crate::pixelcnn::graph::{CONTEXT, MAP, PIXELS};
 
 pub static SOURCE: &str = include_str!("kernel.cu");
 /// The kernel's `MOST_THREADS`.
@@ -25,7 +26,7 @@ struct Job {
     /// For each op: its first place, which is its target; how many runs and then addends follow that; where its
     /// weights, biases and norm start; and its activation.
     ops: *mut c_void,
-    /// See `place`. The first two are the pixels and the head's outputs.
+    /// See `place`. The first three are the pixels, the head's outputs and the context, which may be empty.
     places: *mut c_void,
     pass_ends: *mut c_void,
     /// For each step: its first site, its number of sites, and whether the row ops run.
@@ -36,7 +37,8 @@ struct Job {
     biases: *mut c_void,
     noise: *mut c_void,
     values: *mut c_void,
-    /// `[B, state_size]`: the plan's buffers, and from `scratch` on, room for the logits and weights of a step.
+    /// `[B, state_size]`: the plan's buffers; from `frames` on, those of a step's pixels; and from `scratch` on, room
+    /// for their logits and weights.
     state: *mut c_void,
     first_step: i32,
     last_step: i32,
@@ -47,6 +49,7 @@ struct Job {
     shape: [i32; 6],
     bias_stride: i32,
     state_size: i32,
+    frames: i32,
     scratch: i32,
     top_k: i32,
     inverse_temperature: f32,
@@ -69,24 +72,30 @@ pub struct Persistent {
 
 /// `length` floats of a buffer, from feature `first` of the pixel at `tap`.
 fn place(buffer: Buffer, tap: Tap, first: usize, length: usize) -> [i32; 7] {
-    let Buffer { start, width, rows, columns, left } = buffer;
+    let Buffer { start, width, rows, columns, layout: Layout::Rows { left } } = buffer else {
+        unreachable!("the kernel is given the order of a small image")
+    };
     let [start, width, row_mask, columns, left, length] =
         [start + first, width, rows - 1, columns, left, length].map(|size| size as i32);
     [start, width, row_mask, columns, tap.dy as i32, tap.dx as i32 + left, length]
+}
+
+fn scratch_start(plan: &Plan) -> usize {
+    plan.state_size() + plan.order.most_sites() * (plan.colours + 1)
 }
 
 impl Persistent {
     pub fn new(plan: &Plan, program: Arc<dyn Program>) -> Result<Self> {
         let centre = |id: usize, first, length| place(plan.buffers[id], Tap::CENTRE, first, length);
         let mut ops = Vec::new();
-        let mut places = vec![centre(PIXELS, 0, 0), centre(plan.outputs, 0, 0)];
+        let mut places = vec![centre(PIXELS, 0, 0), centre(plan.outputs, 0, 0), centre(CONTEXT, 0, 0)];
         let mut weights = Vec::new();
         let mut stored = 0;
         let mut bias = 0;
         for op in plan.ops() {
             let target = places.len();
             places.push(centre(op.target, op.features.start, op.features.len()));
-            places.extend(op.runs().map(|(id, tap, length)| place(plan.buffers[id], tap, 0, length)));
+            places.extend(op.runs(&plan.buffers).map(|(id, tap, length)| place(plan.buffers[id], tap, 0, length)));
             let runs = places.len() - target - 1;
             places.extend(op.addends.iter().map(|&(id, first)| centre(id, first, 0)));
             let norm = if op.norm.is_some() { (stored + op.weight.numel()) as i32 } else { -1 };
@@ -105,17 +114,17 @@ impl Persistent {
             Some(*end as i32)
         });
         let step = |step: usize| {
-            let (y, x) = plan.sites(step).next().unwrap_or_default();
-            [y, x, plan.sites(step).count(), plan.row_sites(step).count()].map(|number| number as i32)
+            let (y, x) = plan.order.sites(step).next().unwrap_or_default();
+            [y, x, plan.order.sites(step).count(), plan.row_sites(step).count()].map(|number| number as i32)
         };
         let table = |values: &[i32]| Tensor::from_slice(values).to_device(plan.table.device());
-        let state_size = plan.state_size() + 2 * plan.width.div_ceil(plan.skew) * plan.levels;
+        let state_size = scratch_start(plan) + 2 * plan.order.most_sites() * plan.levels;
         ensure!(stored.max(state_size) < 1 << 31, "the model is too large for this backend: use backend=\"tensor\"");
         let tables = [
             table(&ops),
             table(places.as_flattened()),
             table(&pass_ends.collect::<Vec<_>>()),
-            table(&(0..plan.steps()).flat_map(step).collect::<Vec<_>>()),
+            table(&(0..plan.order.steps()).flat_map(step).collect::<Vec<_>>()),
             Tensor::cat(&weights, 0),
         ];
         Ok(Self { program, tables, state_size })
@@ -140,7 +149,7 @@ impl Persistent {
         let rows = if shifts.is_some() { count } else { 1 };
         let biases = Tensor::cat(&Vec::from_iter(plan.ops().map(|op| op.bias(shifts).expand([rows, -1], false))), 1);
         let [ops, places, pass_ends, steps, weights] = self.tables.each_ref().map(Tensor::data_ptr);
-        let features = table.size()[1] as usize;
+        let features = plan.buffers[PIXELS].width / plan.colours;
         let components = plan.mixture.map_or(0, |mixture| mixture.components);
         let mut job = Job {
             ops,
@@ -157,12 +166,13 @@ impl Persistent {
             last_step: 0,
             row_ops: plan.row_ops.len() as i32,
             passes: plan.passes.len() as i32,
-            skew: plan.skew as i32,
-            shape: [plan.height, plan.width, plan.colours, plan.levels, features, components as usize]
+            skew: plan.order.skew as i32,
+            shape: [plan.order.height, plan.order.width, plan.colours, plan.levels, features, components as usize]
                 .map(|n| n as i32),
             bias_stride: if rows > 1 { biases.size()[1] as i32 } else { 0 },
             state_size: self.state_size as i32,
-            scratch: plan.state_size() as i32,
+            frames: plan.state_size() as i32,
+            scratch: scratch_start(plan) as i32,
             top_k: options.top_k.unwrap_or(i64::MAX).min(plan.levels as i64) as i32,
             inverse_temperature: options.inverse_temperature as f32,
             least_log_scale: LEAST_LOG_SCALE as f32,
@@ -173,7 +183,7 @@ impl Persistent {
             // SAFETY: the job's tensors outlive the launch, which the next line waits for.
             unsafe { self.program.launch((&raw const job).cast(), count as u32, THREADS) }?;
             values.int64_value(&[0, 0, 0, 0]);
-            progress(steps.end as f64 / plan.steps() as f64)?;
+            progress(steps.end as f64 / plan.order.steps() as f64)?;
         }
         Ok(values)
     }
