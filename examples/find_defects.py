@@ -72,7 +72,7 @@ def main(argv: list[str] | None = None) -> None:
     good_scores = worst_patches(-model.log_prob(good, per_pixel=True))
     threshold = np.quantile(good_scores, 1 - FALSE_ALARMS)
 
-    shown = []
+    shown: list[Tile] = []
     for name, damage in DEFECTS.items():
         damaged = good.copy()
         for tile in damaged:

@@ -113,3 +113,9 @@ def test_what_cannot_follow_the_changes_is_refused():
         pixelrs.train_pixelcnn(
             Stream(Changing(itertools.count().__next__, count=9, scale=0)), validation=0.3, steps=1, **TINY
         )
+    with pytest.raises(ValueError, match="may come in any order"):
+        pixelrs.train_pixelcnn(Stream(Changing(itertools.count().__next__, scale=0)), [0, 1, 0], steps=1, **TINY)
+
+
+def test_one_reading_does_not_narrow_the_levels():
+    assert pixelrs.train_pixelcnn(Changing(count=9), False, steps=1, **TINY | {"levels": None}).config["levels"] == 256

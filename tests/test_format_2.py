@@ -45,3 +45,16 @@ def test_a_stopped_run_gives_its_first_results_and_resumes(name, tmp_path):
     history = train(*arguments, out=tmp_path / name, **RUN, **options).history
     assert history[:3] == stopped.history
     assert [row["step"] for row in history] == [1, 2, 3, 4, 5, 6]
+
+
+PHOTOGRAPHS = (np.arange(20)[:, None, None] * 9 + np.arange(10)[:, None] * 3 + np.arange(12)).astype(np.uint8)
+WATCHED = {"crop": 6, "channels": 4, "layers": 1, "residual": True, "steps": 60, "batch_size": 8}
+
+
+def test_a_run_that_set_examples_aside_resumes_with_the_same_ones(tmp_path):
+    """`watched.zip` stopped at step 30. Its history at step 36 is what an unbroken run gave."""
+    with zipfile.ZipFile(FOLDER / "watched.zip") as archive:
+        archive.extractall(tmp_path)
+    model = pixelrs.train_pixelcnn(PHOTOGRAPHS, np.arange(20) % 3, out=tmp_path, **WATCHED, **RUN)
+    row = next(row for row in model.history if row["step"] == 36)
+    assert row["validation_bits_per_dim"] == pytest.approx(1.2747, abs=1e-3)

@@ -192,3 +192,28 @@ def test_the_score_command_finds_a_defect_and_draws_its_map(tmp_path):
     assert abs(int(crack["worst_y"]) - 33) <= 2 and abs(int(crack["worst_x"]) - 13) <= 2
     assert Image.open(tmp_path / "maps/crack/a.png").size == (40, 50)
     assert "among the pictures" in CliRunner().invoke(main, [*arguments, str(tmp_path / "set")]).stderr
+
+
+def test_fine_tuning_crops_whole_pictures_whatever_size_the_start_had(tmp_path):
+    Image.fromarray(photograph(24, 30)).save(tmp_path / "a.png")
+    cropped, resized = (pixelrs.train_pixelcnn(tmp_path, **TINY | option) for option in ({"crop": 8}, {"size": 8}))
+    for options, side in (({"start": cropped}, 8), ({"start": resized, "crop": 16}, 16)):
+        tuned = pixelrs.train_pixelcnn(tmp_path, **TINY | options)
+        assert tuned.shape == (side, side, 3) and tuned.log_prob(tmp_path, per_pixel=True).shape == (1, 24, 30, 3)
+
+
+def test_a_lone_picture_of_any_size_is_one_picture_or_an_error():
+    colour, grey = (random_pixelcnn(levels=256, shape=(4, 4, colours)) for colours in (3, 1))
+    picture = photograph(20, 16)
+    for model, image in ((colour, picture), (grey, picture[..., 0]), (grey, picture[..., :1])):
+        assert pixelrs.heat_map(model.log_prob(image, per_pixel=True), image).shape == (1, 20, 16, 3)
+    with pytest.raises(ValueError, match="looks like one RGB image"):
+        grey.log_prob(picture)
+
+
+def test_no_part_of_a_picture_without_weight_is_held_out():
+    pictures = [photograph(16, 16), photograph(40, 40)]
+    assert (
+        "validation_bits_per_dim"
+        not in pixelrs.train_pixelcnn(pictures, crop=16, weights=[1, 0], **TINY | {"steps": 20}).metrics
+    )

@@ -19,7 +19,8 @@ def heat_map(values: Any, images: Any = None, *, limits: tuple[float, float] | N
     >>> heat_map(-model.log_prob(images, per_pixel=True), images).save("surprise.png")
 
     Args:
-        values: `[N,H,W]`, `[N,H,W,C]` or one `[H,W]`. A pixel's channels are added up.
+        values: `[N,H,W]` or `[N,H,W,C]`; or one image's, which has 1 or 3 channels if it has that axis. A pixel's
+            channels are added up.
         limits: The values that are coldest and hottest. By default, all the maps share the range of their values.
     """
     from matplotlib import colormaps  # slow to import
@@ -45,6 +46,8 @@ def _by_pixel(values: Any) -> Array:
         raise ValueError(f"values must be numbers [N,H,W] or [N,H,W,C], not {array.dtype} of shape {array.shape}")
     if not np.isfinite(array).all():
         raise ValueError("the values hold NaN or infinity")
+    if array.ndim == 3 and array.shape[2] in (1, 3):
+        array = array[None]
     heat: Array = (
         array.sum(axis=3, dtype=float) if array.ndim == 4 else array.astype(float).reshape(-1, *array.shape[-2:])
     )

@@ -88,6 +88,7 @@ def train_text_encoder(
     whole_set = captioned(first, captions)
     rereader = Rereader.of(data, first, lambda items: read(items, progress=False))
     if rereader and captions is not None:
+        rereader.require_order("captions")
         rereader.captions = whole_set.captions
     sets = Sets.named_by(run.validation, whole_set, read, rereader)
     planned = options | ({"arch": start.config["arch"]} if start else {})

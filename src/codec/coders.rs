@@ -4,7 +4,6 @@ use std::sync::{Mutex, PoisonError};
 
 use constriction::stream::queue::{DefaultRangeDecoder, DefaultRangeEncoder};
 use constriction::stream::{Code, Decode, Encode};
-use itertools::Itertools;
 use tch::{Kind, Tensor};
 
 use super::symbols::{self, Interval, PRECISION};
@@ -94,11 +93,19 @@ impl Chooser for Encoder<'_> {
     }
 
     fn collect(&mut self, scratches: Vec<&mut Self::Scratch>) {
-        // Each thread's symbols are in turn already.
-        let each = scratches.into_iter().map(|(_, pending)| pending.drain(..));
-        for Pending { image, interval, .. } in each.kmerge_by(|a, b| a.turn < b.turn) {
-            Encode::<PRECISION>::encode_symbol(&mut self.coders[image], (), interval).expect("a vector takes any word");
+        // Each thread's symbols are in turn already, so long runs of them merge at once.
+        let mut queues: Vec<&[Pending]> = scratches.iter().map(|(_, pending)| &pending[..]).collect();
+        let next_turn = |queue: &&[Pending]| queue.first().map_or(usize::MAX, |symbol| symbol.turn);
+        while queues.iter().any(|queue| !queue.is_empty()) {
+            queues.sort_by_key(next_turn);
+            let rival = queues.get(1).map_or(usize::MAX, next_turn);
+            let length = queues[0].iter().take_while(|symbol| symbol.turn <= rival).count();
+            for symbol in queues[0].split_off(..length).expect("a part of the queue") {
+                let coder = &mut self.coders[symbol.image];
+                Encode::<PRECISION>::encode_symbol(coder, (), symbol.interval).expect("a vector takes any word");
+            }
         }
+        scratches.into_iter().for_each(|(_, pending)| pending.clear());
     }
 }
 

@@ -63,7 +63,11 @@ const fn panel_vectors<M: SimdBackend>() -> usize {
 #[inline(always)]
 fn panels<M: SimdBackend>(stride: usize) -> impl Iterator<Item = Range<usize>> {
     let full = panel_vectors::<M>() * M::LANES;
-    (0..stride.div_ceil(full)).map(move |panel| panel * full..stride.min((panel + 1) * full))
+    let count = stride.div_ceil(full);
+    // A last panel of one vector would have too few sums in flight, so it takes another from the panel before.
+    let borrowed = if count > 1 && stride % full == M::LANES && full > 2 * M::LANES { M::LANES } else { 0 };
+    let start = move |panel: usize| if panel + 1 == count { panel * full - borrowed } else { stride.min(panel * full) };
+    (0..count).map(move |panel| start(panel)..start(panel + 1))
 }
 
 impl Panels {
@@ -138,8 +142,11 @@ impl Panels {
         if self.words.len() < depth * self.stride {
             self.words = Scratch::dirty(depth * self.stride);
         }
-        let words = self.words[..depth * self.stride].chunks_mut(depth.max(1) * panel_vectors::<M>() * M::LANES);
-        let each = panels::<M>(self.stride).zip(words);
+        let mut rest = &mut self.words[..depth * self.stride];
+        let each = panels::<M>(if depth == 0 { 0 } else { self.stride }).map(|columns| {
+            let words = rest.split_off_mut(..depth * columns.len()).expect("the panels fill the words");
+            (columns, words)
+        });
         if depth * self.stride < 1 << 16 {
             each.for_each(|(columns, panel)| write(columns, panel));
         } else {

@@ -81,6 +81,8 @@ pub struct Preparation {
     array_size: Option<[i64; 2]>,
     depth: Option<u32>,
     reduces: bool,
+    #[serde(default)]
+    crops: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

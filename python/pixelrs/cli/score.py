@@ -61,8 +61,8 @@ def score(path: str, data: str, maps: Path | None, patch: int, label: str | None
 
 def _worst_patch(bits: Array, side: int) -> tuple[float, int, int]:
     height, width = (min(side, length) for length in bits.shape)
-    means = torch.nn.functional.avg_pool2d(torch.from_numpy(bits)[None], (height, 1), stride=1)
-    means = torch.nn.functional.avg_pool2d(means, (1, width), stride=1)[0].numpy()
+    columns = torch.nn.functional.avg_pool2d(torch.from_numpy(bits)[None], (height, 1), stride=1)
+    means = torch.nn.functional.avg_pool2d(columns, (1, width), stride=1)[0].numpy()
     top, left = np.unravel_index(means.argmax(), means.shape)
     return float(means[top, left]), int(top) + height // 2, int(left) + width // 2
 

@@ -82,6 +82,11 @@ class Rereader:
         is_sequence = isinstance(self.dataset, Sized) and hasattr(self.dataset, "__getitem__")
         return is_sequence and not isinstance(self.dataset, IterableDataset)
 
+    def require_order(self, what: str) -> None:
+        """Of `what`, which the caller has given for each item in turn."""
+        if not self.has_index:
+            raise ValueError(f"{what} cannot follow a stream whose items change, and may come in any order")
+
     def rows(self, rows: Array, *, seed: int, step: int, epoch: int) -> Data:
         """As they read at one step of a run. A stream is read whole, once in each epoch."""
         data = self._rows(rows, seed, step, epoch)

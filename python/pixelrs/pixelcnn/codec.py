@@ -46,7 +46,7 @@ def decompress(
 
 
 def _as_streams(streams: object) -> list[bytes]:
-    listed = [streams] if isinstance(streams, _BYTES) or not isinstance(streams, Iterable) else list(streams)
+    listed: list[Any] = [streams] if isinstance(streams, _BYTES) or not isinstance(streams, Iterable) else list(streams)
     if not all(isinstance(stream, _BYTES) for stream in listed):
         raise TypeError(f"streams must be bytes or a list of them, as compress returns, not {streams!r:.80}")
     if not listed:

@@ -29,15 +29,19 @@ def read_for(config: dict[str, Any], images: Source, progress: bool = True) -> D
 
 def _as_batch(config: dict[str, Any], images: Source) -> Source:
     """An array may be a lone image."""
-    colours = config["colours"]
     shape = tuple(getattr(images, "shape", ()))
-    if kind_of(images) == "array" and len(shape) in (2, 3):
-        size = config["height"], config["width"]
-        if len(shape) == 3 and colours == 1 and (shape[2] > 1 or shape[1:] == size):
-            images = to_numpy(images)[..., None]
-        elif shape[2:] == (colours,) or (colours == 1 and (shape == size or shape[1:] != (math.prod(size),))):
-            images = to_numpy(images)[None] if len(shape) == 3 else to_numpy(images)[None, ..., None]
-    return images
+    if kind_of(images) != "array" or len(shape) not in (2, 3):
+        return images
+    array = to_numpy(images)
+    size = config["height"], config["width"]
+    if config["colours"] > 1:
+        return array[None] if shape[2:] == (config["colours"],) else array
+    if len(shape) == 2:
+        are_flat_digits = size == (28, 28) and shape[1] == math.prod(size)
+        return array if are_flat_digits else array[None, ..., None]
+    if shape[1:] == size:
+        return array[..., None]
+    return array[None] if shape[2] == 1 else array
 
 
 class PixelCNN(Model):

@@ -13,7 +13,7 @@ from ..data.ragged import highest
 from ..data.read import kind_of, read_source
 from ..data.record import Array, Reading
 
-_STORED = ("size", "array_size", "depth", "reduces")
+_STORED = ("size", "array_size", "depth", "reduces", "crops")
 _MOST_INFERRED_LEVELS = 32
 
 
@@ -25,6 +25,7 @@ class Preparation:
     array_size: Sequence[int] | None = None  # before that, if they were arrays
     depth: int | None = None  # the bits that their 16-bit pictures used
     reduces: bool = False  # whether 8-bit pictures were reduced to `levels`
+    crops: bool = False  # whether training took random crops, of the model's size
     is_recorded: bool = True
 
     @classmethod
@@ -41,6 +42,8 @@ class Preparation:
         earlier = cls.of(start) if start else cls(levels or 256)
         if start and not earlier.is_recorded:
             earlier = cls(earlier.levels, earlier.colours)
+        if crops and not earlier.crops:  # `start` was resized to fit its network, which crops now do
+            earlier = replace(earlier, size=None, array_size=None)
         form = replace(earlier._form(source), keeps_sizes=crops)
         if size is not None:
             form = replace(form, size=Form.parse(size, None).size)
@@ -58,8 +61,18 @@ class Preparation:
             array_size=_first_size(source) if is_resized and is_array else earlier.array_size,
             depth=reading.depth or earlier.depth,
             reduces=earlier.reduces or earlier._looks_8_bit(reading),
+            crops=crops,
         )
         return decided._finished(reading), decided
+
+    def for_changing_items(self, has_given_levels: bool) -> Self:
+        """One reading of a Dataset that changes does not show the largest value that it can give."""
+        if self.levels <= 256 and self.depth not in (None, 16):
+            raise ValueError(
+                "the Dataset's 16-bit pictures change between readings, so their depth cannot be measured: "
+                "pass levels, such as levels=4096, or have it return 8 bits"
+            )
+        return self if has_given_levels or self.levels == 2 else replace(self, levels=256)
 
     def stored(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _STORED}

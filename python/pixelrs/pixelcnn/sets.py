@@ -19,8 +19,9 @@ from ..data.rows import take
 from .crops import Crops
 from .preparation import Preparation
 
+Windows = list[tuple[slice, slice]]
 # The columns for the training images of some rows, from their latest reading and, under `crop`, their windows.
-Describe = Callable[[Data, Array, list[tuple[slice, slice]] | None], dict[str, Any]]
+Describe = Callable[[Data, Array, Windows | None], dict[str, Any]]
 
 _MOST_HELD_PIXELS = 2**19  # of large pictures, so that a validation is quick
 
@@ -44,6 +45,8 @@ class ImageSets:
         keep: Callable[[Data], Data] = lambda data: data,
     ) -> Self:
         """`start` is the configuration of a PixelCNN to fine-tune, and `keep` picks what is used of the data."""
+        if crop is None and size is None and start and Preparation.of(start).crops:
+            crop = start["height"], start["width"]
         sides = Form.parse(crop, None, "crop").size
         with seeded(source):
             data, preparation = Preparation.decide(source, levels, size, start, bool(sides), run.progress)
@@ -55,9 +58,12 @@ class ImageSets:
             return keep(preparation.read(other, "val", run.progress, size))
 
         data = keep(data)
+        rereader = Rereader.of(source, data, read_items)
+        if rereader:
+            preparation = preparation.for_changing_items(bool(levels or start))
         if sides and (most := highest(data.images)) >= preparation.levels:
             raise ValueError(f"the images hold values up to {most}, but levels={preparation.levels}")
-        sets = Sets.named_by(run.validation, data, read_held, Rereader.of(source, data, read_items))
+        sets = Sets.named_by(run.validation, data, read_held, rereader)
         return cls(sets, preparation, sides)
 
     def watched(
@@ -68,6 +74,7 @@ class ImageSets:
         taught: Callable[[], Sequence[Collection[object]]] | None = None,
         *,
         has_maps: bool = False,
+        weights: Array | None = None,
     ) -> Self:
         """See `Sets.watched`. Pictures to crop are held out in part, unless maps must stay aligned with them."""
         epochs = native.PixelCnn.planned_epochs(network, self._extent(), run.for_rust())
@@ -76,7 +83,7 @@ class ImageSets:
         sets = self.sets.watched(kind, run, epochs, taught=taught)
         if self.crop and not has_maps:
             if not sets.set_aside and not sets.rereader and sets.wants_watching(kind, run, epochs):
-                sets = _bottoms_set_aside(sets, self.crop[0])
+                sets = _bottoms_set_aside(sets, self.crop[0], weights)
             if sets.set_aside and sets.held:
                 sets = replace(sets, held=replace(sets.held, images=_middles(sets.held.images, self.crop)))
         return replace(self, sets=sets)
@@ -137,11 +144,13 @@ def _cropped(data: Data, rows: Array, crops: Crops | None, describe: Describe, k
     return {"images": images} | describe(data, rows, windows)
 
 
-def _bottoms_set_aside(sets: Sets, least_rows: int) -> Sets:
+def _bottoms_set_aside(sets: Sets, least_rows: int, weights: Array | None) -> Sets:
     """Where there are too few pictures to hold one out: the lowest tenth of each that is tall enough."""
     whole = sets.whole
     heights = np.array([len(image) for image in whole.images])
     kept = np.maximum(heights - heights // 10, least_rows)
+    if weights is not None:
+        kept = np.where(weights > 0, kept, heights)
     rows = np.flatnonzero(kept < heights)
     if len(rows) == 0:
         return sets

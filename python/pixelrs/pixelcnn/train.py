@@ -5,8 +5,8 @@ import functools
 import math
 import os
 import warnings
-from collections.abc import Collection, Sequence
-from typing import Any, Unpack
+from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,13 +14,12 @@ from numpy.typing import ArrayLike
 from .. import _conditions, text
 from .._extension import native
 from .._model import Metrics
-from .._training import Phase, Run, RunFolder, RunOptions, Sets, Task, fit, takes_run_options, words_of
+from .._training import Phase, Run, RunFolder, RunOptions, Task, fit, takes_run_options
 from ..data import Data, Source
 from ..data.arrays import stack
-from ..data.record import Array
-from ..data.rows import take
 from ..images import Images
 from ..text import TextEncoder
+from .conditions import Conditions
 from .model import PixelCNN
 from .sets import ImageSets, brightest
 
@@ -104,59 +103,39 @@ def train_pixelcnn(
         warnings.warn(f"channels={channels} is the network's width; for colours, see read_data's", stacklevel=2)
     start = PixelCNN._as_start(start)
     images = ImageSets.read(data, run, levels=levels, size=size, start=start.config if start else None, crop=crop)
-    whole_set = images.sets.whole
-    kind, all_values = _condition_of(whole_set, condition, start)
-    all_weights = _checked_weights(weights, len(whole_set.images))
-    taught = functools.partial(_taught, whole_set, kind, all_values, all_weights)
-    images = images.watched(PixelCNN.KIND, run, network, taught, has_maps=kind["kind"] == "map")
+    conditions = Conditions.of(images.sets, condition, weights, start)
+    kind = conditions.kind
+    taught = functools.partial(conditions.taught, images.sets.whole)
+    has_maps = kind["kind"] == "map"
+    images = images.watched(PixelCNN.KIND, run, network, taught, has_maps=has_maps, weights=conditions.weights)
     sets = images.sets
-    values, held_values = sets.parts(all_values)
-    loss_weights, held_weights = _split_weights(all_weights, sets)
-    is_from_data = condition is None and kind["kind"] == "classes"
-    if sets.rows is None or (is_from_data and sets.rereader):
-        held_values = sets.held_condition
-    if sets.rereader and kind["kind"] == "map":
-        raise ValueError("a map cannot follow the Dataset's random transforms: apply them first, or use flip=True")
-    if crop is not None and (spatial or (arch == "single-stack" and kind["kind"] == "classes")):
+    held_values, held_weights = conditions.held(sets)
+    if images.crop and (spatial or (arch == "single-stack" and kind["kind"] == "classes")):
         raise ValueError("this network learns a map of the whole image, so it cannot train on crops")
     encoder = condition if isinstance(condition, TextEncoder) else None
     if start and encoder and not _embeds_with(start, encoder):
         raise ValueError("start keeps its own text encoder, so it takes no other as its condition")
     # A new dropout counts as part of the model that is fine-tuned.
     identified_start = start._rebuilt(start.config | {"dropout": float(dropout)}) if start and dropout else start
-    inputs = sets.inputs(sets.held and (sets.held, held_values)) | {
-        "condition": encoder or (None if is_from_data and sets.rereader else sets.identified(all_values)),
-        "weights": sets.identified(all_weights),
-        "start": identified_start,
-    }
-
-    def describe(kind: dict[str, Any], values: Any, data: Data, rows: Array, windows: Any) -> dict[str, Any]:
-        """See `sets.Describe`."""
-        own_weights = {"weights": None if loss_weights is None else loss_weights[rows]}
-        if kind["kind"] == "caption":
-            return text.caption_columns(data) | own_weights
-        own = data.labels if is_from_data and kind["kind"] == "classes" else values
-        if own is values and (windows or data is not sets.training):
-            own = take(values, rows)
-        if kind["kind"] != "map" or not windows:
-            return {"conditions": _conditions.convert(own, kind, data.images[0].shape[:2])} | own_weights
-        return {"conditions": _conditions.cropped_maps(own, kind, data.images, windows)} | own_weights
+    inputs = sets.inputs(sets.held and (sets.held, held_values)) | conditions.inputs(sets) | {"start": identified_start}
+    if encoder:
+        inputs["condition"] = encoder
 
     def validate(model: PixelCNN) -> Metrics:
         assert sets.held
         given = model._given_for(sets.held, held_values)
         return {"bits_per_dim": model._bits_per_dim(sets.held.images, given, weights=held_weights, progress=False)}
 
+    given_options = network | {"flip": flip, "crop": images.crop}
     settled = {"conditioned_on": kind["kind"], "held_out": sets.set_aside}
-    with RunFolder(
-        PixelCNN.KIND, run, network | {"flip": flip, "crop": images.crop}, settled=settled, inputs=inputs
-    ) as folder:
+    with RunFolder(PixelCNN.KIND, run, given_options, settled=settled, inputs=inputs) as folder:
         options = {"network": network, "flip": flip}
-        feed = images.feed(run.seed, functools.partial(describe, kind, values))
+        describe = conditions.describer(sets)
+        feed = images.feed(run.seed, describe)
         phase = Phase(PixelCNN, folder, "", run, options, start, may_stop_early=bool(sets.set_aside), feed=feed)
         if kind["kind"] == "caption" and sets.held:
             _check_held_captions(sets.held, held_values)
-        columns = images.first_columns(functools.partial(describe, kind, values))
+        columns = images.first_columns(describe)
         if kind["kind"] == "caption" and start is None:
             if encoder is None:
                 # Bad options and data should fail now, and not after the encoder has trained.
@@ -164,7 +143,7 @@ def train_pixelcnn(
                 trial = images.trainer(phase, columns | vectors, condition={"kind": "vector", "size": 1})
                 if sets.held:
                     _check_validation(PixelCNN(trial.snapshot(), run.cuda), sets.held, [0.0])
-                pictures = _in_bytes(sets.identified(whole_set), trial.resolved_options()["network"]["levels"])
+                pictures = _in_bytes(sets.identified(sets.whole), trial.resolved_options()["network"]["levels"])
                 encoder, rest = text.train_first("char-cnn-rnn", "fast", pictures, run, folder)
                 phase = dataclasses.replace(phase, run=rest)
             kind = {"kind": "caption", "encoder": encoder.config}
@@ -188,35 +167,6 @@ def _preview(conditions: _conditions.Given, model: PixelCNN) -> Images:
     return Images(drawn, drawn.levels, len(classes) or None)
 
 
-def _checked_weights(weights: ArrayLike | None, count: int) -> Array | None:
-    if weights is None:
-        return None
-    values = np.asarray(weights, np.float64)
-    if values.shape != (count,):
-        raise ValueError(f"weights must be one number for each of the {count} images, not {values.shape}")
-    return values
-
-
-def _split_weights(weights: Array | None, sets: Sets) -> tuple[Array | None, Array | None]:
-    training, held = sets.parts(weights)
-    if held is not None and not (held.min() >= 0 and 0 < held.sum() < math.inf):
-        raise ValueError("weights must be finite, not negative, and not all zero among the held-out images")
-    return training, held
-
-
-def _taught(data: Data, kind: dict[str, Any], values: Any, weights: Array | None) -> list[Collection[object]]:
-    """What training would lack without each image. See `Sets.watched`."""
-    taught: list[set[Any]] = [set() for _ in range(len(data.images))]
-    if kind["kind"] == "caption":
-        taught = words_of(data)
-    elif "labels" in kind and values is not None:
-        taught = [{label} for label in (values[1] if isinstance(values, tuple) else values).tolist()]
-    if weights is None:
-        return list(taught)
-    # An image of no weight would say nothing if it were held out, so it counts as the only one of its kind.
-    return [{*own, ("weight",)} if weights[row] > 0 else {("no weight", row)} for row, own in enumerate(taught)]
-
-
 def _embeds_with(model: PixelCNN, encoder: TextEncoder) -> bool:
     own = model._arrays()
     return all(np.array_equal(own.get(f"condition.text.{name}", ()), each) for name, each in encoder._arrays().items())
@@ -226,24 +176,6 @@ def _in_bytes(data: Data, levels: int) -> Data:
     """The same pictures over 0 to 255."""
     as_byte = np.linspace(0, 255, levels).astype(np.uint8)
     return data if levels == 256 else dataclasses.replace(data, images=stack(as_byte[image] for image in data.images))
-
-
-def _condition_of(data: Data, condition: object, start: PixelCNN | None) -> tuple[dict[str, Any], object]:
-    """The kind of condition, and its values unless they are the data's captions."""
-    fixed = start.config["condition"] if start else None
-    if condition is False or (fixed and fixed["kind"] == "none" and condition is None):
-        return fixed or {"kind": "none"}, None
-    has_only_captions = condition is None and data.labels is None and data.captions
-    wants_captions = fixed["kind"] == "caption" if fixed else has_only_captions
-    if wants_captions or isinstance(condition, TextEncoder):
-        text.captioned(data, None)
-        return fixed or {"kind": "caption"}, None
-    if condition is None and data.labels is None:
-        return fixed or {"kind": "none"}, None
-    if fixed and isinstance(condition, str | int):  # one class of the model, for all the images
-        condition = [condition] * len(data.images)
-    kind, values = _conditions.describe(data.labels if condition is None else condition, len(data.images))
-    return fixed or kind, values
 
 
 def _check_held_captions(data: Data, captions: object) -> None:

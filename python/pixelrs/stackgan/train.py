@@ -119,6 +119,8 @@ def train_stackgan(
 
     first = fitted(roomy)
     rereader = Rereader.of(data, first, read)
+    if rereader and captions is not None and captions is not False:
+        rereader.require_order("captions")
     whole_set = conditions.described(first, captions)
     source = conditions.source_for(whole_set, text_encoder, options["recipe"], start)
     if source is None and options["arch"] == "v1":
