@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="?", default="shapes", help="good pictures, with a train and a test split")
     parser.add_argument("--minutes", type=float, default=1.0, help="the training budget")
-    parser.add_argument("--size", type=int, help="scales the pictures to this side; by default they are left alone")
+    parser.add_argument("--size", type=int, help="scales and crops the pictures, as those of mixed sizes need")
     parser.add_argument("--out", default="defects.png", help="the picture to write")
     args = parser.parse_args(argv)
 
