@@ -3,6 +3,7 @@
 Never regenerate them.
 """
 
+import binascii
 import math
 from pathlib import Path
 
@@ -114,6 +115,16 @@ def test_a_wrong_model_condition_or_byte_never_gives_a_picture():
     by_vector = random_pixelcnn(condition="vector")
     with pytest.raises(ValueError, match="fail their checksum"):
         by_vector.decompress(by_vector.compress(random_images(model, 1), np.zeros(4)), np.ones(4))
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_random_payloads_behind_a_valid_header_are_refused(head):
+    model = random_pixelcnn(head=head, levels=300)
+    header = model.compress(random_images(model, 1))[0][:9]
+    rng = np.random.default_rng(0)
+    for payload in [b"", b"\xff" * 200, *(rng.bytes(rng.integers(1, 300)) for _ in range(200))]:
+        with pytest.raises(ValueError, match="fail their checksum"):
+            model.decompress(header + payload + binascii.crc_hqx(header + payload, 0xFFFF).to_bytes(2, "little"))
 
 
 @pytest.mark.parametrize(("condition", "name"), [("caption", "captions"), ("spatial", "spatial=True")])

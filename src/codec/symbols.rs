@@ -118,9 +118,12 @@ pub fn code<M: SimdBackend>(
                 for part in 0..PARTS {
                     edges[part + 1] = if part + 1 < parts { cumulative[part] } else { bounds[1] };
                 }
+                // In the upper tail a difference can round to nothing, which would cost 24 bits.
+                let rounding = bounds[1] * (f32::EPSILON / 2.0);
                 for part in 0..PARTS {
                     let mass = edges[part + 1] - edges[part];
-                    masses[part] = if mass > 0.0 { mass } else { 0.0 };
+                    let least = if part < parts { rounding } else { 0.0 };
+                    masses[part] = if mass > least { mass } else { least };
                 }
             }
         }
