@@ -3,6 +3,7 @@
 `expected.npz` holds what the release that wrote them computed.
 """
 
+import json
 import shutil
 import zipfile
 from pathlib import Path
@@ -38,6 +39,18 @@ def test_a_run_that_stopped_halfway_resumes(tmp_path):
     before = pixelrs.load(out).history
     after = pixelrs.train_pixelcnn(IMAGES, LABELS, out=out, **RUN).history
     assert after[:3] == before and [row["step"] for row in after] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_run_without_a_budget_keeps_the_default_that_it_began_with(tmp_path):
+    out = shutil.copytree(FOLDER / "run", tmp_path / "run")
+    (out / "config.json").write_text(json.dumps(json.loads((out / "config.json").read_text()) | {"budget": None}))
+
+    def stop(row, model):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        pixelrs.train_pixelcnn(IMAGES, LABELS, out=out, callback=stop, **RUN | {"steps": None})
+    assert json.loads((out / "config.json").read_text())["phases"][""]["budget"] == {"steps": 5000}
 
 
 PICTURES = (np.arange(4 * 64 * 64 * 3) * 7 % 251).astype(np.uint8).reshape(4, 64, 64, 3)
