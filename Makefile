@@ -1,5 +1,7 @@
-# Every target sets up what it needs, in .venv. It takes Python 3.11+, Rust 1.89+ and a C++17 compiler.
+# Every target sets up what it needs, in .venv. It takes Python 3.11+, Rust 1.89+ and a C++20 compiler.
 PYTHON ?= python3
+# Such as "torch==2.11.0". By default a new .venv gets the newest supported release, and an old one keeps its own.
+TORCH ?=
 CAPTION ?= this flower has large purple petals
 export CAPTION
 export VIRTUAL_ENV := $(CURDIR)/.venv
@@ -15,8 +17,8 @@ test: install
 	.venv/bin/pytest
 
 lint: install
-	cargo fmt --check
-	cargo clippy --release --all-targets --all-features -- -D warnings
+	cargo fmt --all --check
+	cargo clippy --release --workspace --all-targets --all-features -- -D warnings
 	.venv/bin/ruff format --check
 	.venv/bin/ruff check
 	.venv/bin/mypy
@@ -28,9 +30,12 @@ bench: install
 install: .venv/ready
 	.venv/bin/maturin develop --extras dev
 
-# The build's own requirements come first, since it links against torch.
+# All the dependencies are resolved together and first, since the build links against the torch that they settle on.
 .venv/ready: pyproject.toml
 	test -d .venv || $(PYTHON) -m venv .venv
-	.venv/bin/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")' > .venv/build.txt
-	.venv/bin/python -m pip install -r .venv/build.txt
+	.venv/bin/python -c 'import tomllib; settings = tomllib.load(open("pyproject.toml", "rb")); \
+	project = settings["project"]; \
+	print(*settings["build-system"]["requires"], *project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' \
+	> .venv/requirements.txt
+	.venv/bin/python -m pip install -r .venv/requirements.txt $(TORCH)
 	touch $@

@@ -1,5 +1,8 @@
 //! PixelCNN and StackGAN on libtorch. Each module uses only those listed above it.
 
+// tch's C++ side.
+use libtorch as _;
+
 pub mod error;
 pub mod random;
 

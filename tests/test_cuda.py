@@ -8,6 +8,7 @@ import pixelrs
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
+HEADS = [{"head": "softmax"}, {"head": "logistic", "residual": False}, {"head": "logistic", "residual": True}]
 QUICK = {"steps": 20, "batch_size": 8, "progress": False, "device": "cuda"}
 
 
@@ -22,10 +23,10 @@ def on_cpu(model, folder):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("head", ["softmax", "logistic"])
+@pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
 def test_a_pixelcnn_trains_scores_and_samples_as_on_the_cpu(arch, head, precision, shapes, tmp_path):
-    options = QUICK | {"arch": arch, "head": head, "channels": 48, "layers": 2, "flip": True, "precision": precision}
+    options = QUICK | head | {"arch": arch, "channels": 48, "layers": 2, "flip": True, "precision": precision}
     model, usual = (pixelrs.train_pixelcnn(shapes, **options | {"device": device}) for device in ("cuda", "cpu"))
     losses = ([logged["bits_per_dim"] for logged in each.history[:5]] for each in (model, usual))
     np.testing.assert_allclose(*losses, rtol=0.03)
@@ -87,10 +88,10 @@ def test_greedy_values_are_the_likeliest_under_a_full_forward_pass(arch, backend
 
 
 @pytest.mark.parametrize("backend", ["graph", "kernel"])
-@pytest.mark.parametrize("head", ["softmax", "logistic"])
+@pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
 def test_a_fast_back_end_draws_what_the_cpu_does(arch, head, backend, shapes, monkeypatch):
-    model = pixelrs.train_pixelcnn(shapes, arch=arch, head=head, layers=2, **QUICK)
+    model = pixelrs.train_pixelcnn(shapes, arch=arch, layers=2, **head, **QUICK)
     monkeypatch.setenv("PIXELRS_CUDA_GRAPHS", "1")
     drawn = model.sample(32, seed=0, backend="kernel" if backend == "kernel" else "tensor")
     assert (np.asarray(drawn) == model.sample(32, seed=0)).all(axis=(1, 2, 3)).mean() > 0.5
@@ -101,6 +102,7 @@ def test_a_fast_back_end_draws_what_the_cpu_does(arch, head, backend, shapes, mo
     [
         (pixelrs.train_pixelcnn, {"layers": 2, "dropout": 0.1, "flip": True}),
         (pixelrs.train_pixelcnn, {"layers": 2, "arch": "single-stack"}),
+        (pixelrs.train_pixelcnn, {"layers": 2, "crop": 8, "residual": True}),
         (pixelrs.train_autoencoder, {"layers": 2}),
         (pixelrs.train_text_encoder, {}),
         (pixelrs.train_stackgan, {"lr": 1e-5}),
@@ -132,9 +134,10 @@ def test_graphs_serve_several_batches(shapes, monkeypatch):
 
 @pytest.mark.parametrize("replayed", "01")
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("arch", ["masked", "single-stack", "gated"])
-def test_fused_layers_train_and_score_as_plain_ones(arch, precision, replayed, shapes, monkeypatch):
-    options = QUICK | {"arch": arch, "layers": 2, "precision": precision, "steps": 6}
+def test_fused_layers_train_and_score_as_plain_ones(arch, head, precision, replayed, shapes, monkeypatch):
+    options = QUICK | head | {"arch": arch, "layers": 2, "precision": precision, "steps": 6}
     plain = pixelrs.train_pixelcnn(shapes, **options)
     expected = plain.log_prob(shapes)
     monkeypatch.setenv("PIXELRS_CUDA_KERNELS", "1")

@@ -7,12 +7,13 @@ from functools import partial
 import torch
 
 import pixelrs
+from pixelrs import _native
 
 from ..harness import memory
 from ..harness.contestants import GATED, SINGLE_STACK
 from ..harness.tables import Table
 from ..harness.timing import PRECISIONS, Settings, peak_rate
-from . import gan, module, pictures, sampling, scaling, scoring, training, wide_files, wide_models
+from . import gan, module, pictures, sampling, scaling, scoring, training, wide_calls, wide_files, wide_models
 
 BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "sampling.single-stack": partial(sampling.grey, SINGLE_STACK, 120),
@@ -34,6 +35,8 @@ BENCHMARKS: dict[str, Callable[[Settings], Table]] = {
     "wide.autoencoder": wide_models.autoencoder,
     "wide.text": wide_models.text,
     "wide.gan": wide_models.gan,
+    "wide.pictures": wide_calls.pictures,
+    "wide.flowers": wide_calls.flowers,
     "wide.reading": wide_files.reading,
     "wide.storing": wide_files.storing,
     "wide.commands": wide_files.commands,
@@ -51,7 +54,7 @@ def heading(settings: Settings) -> str:
     processor = f"{torch.cpu.get_capabilities()['cpu_name']} ({torch.backends.cpu.get_cpu_capability()})"
     text = (
         f"# pixelrs {pixelrs.__version__} against torch {torch.__version__}\n\n"
-        f"Processor: {processor}. Threads: {torch.get_num_threads()}.\n\n"
+        f"Processor: {processor}. pixelrs uses {_native.INSTRUCTION_SET}. Threads: {torch.get_num_threads()}.\n\n"
         "Times are median seconds after a warm-up, and in brackets is how many times faster pixelrs is. The floor is "
         f"the time that the arithmetic of pixelrs's network would take at the best rate of this run: {rates}."
     )

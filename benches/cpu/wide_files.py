@@ -27,10 +27,11 @@ from ..harness.timing import Settings, Work, seconds
 _SIDE = 96
 _READ_SIDE = 32
 _STEPS = 20
+_PHOTOGRAPHS = 70
 
 
 @contextlib.contextmanager
-def _scratch() -> Iterator[Path]:
+def scratch() -> Iterator[Path]:
     """A working folder, which also holds the cache."""
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(name), mock.patch.dict(os.environ, PIXELRS_CACHE=name):
         yield Path(name)
@@ -56,7 +57,7 @@ def _read_by_hand(paths: list[Path]) -> object:
 
 def reading(settings: Settings) -> Table:
     rows = []
-    with _scratch() as folder:
+    with scratch() as folder:
         pixelrs.read_data(write_pictures(folder / "warm", 1)[0])  # loads Pillow's decoders
         for count in (10, settings.scaled(10_000)):
             paths = write_pictures(folder / f"set{count}", count)
@@ -97,7 +98,7 @@ def storing(settings: Settings) -> Table:
     samples = model.sample("a red flower", n=64, seed=0)
     contents = {"config": model.config, "history": model.history, "tensors": model._checkpoint.tensors()}
     extractor = torch.nn.Sequential(torch.nn.AdaptiveAvgPool2d(4), torch.nn.Flatten())
-    with _scratch():
+    with scratch():
         torch.save(build().state_dict(), "rival")
         torch.save(_official_state(settings), "official")
         calls: dict[str, dict[str, Work]] = {
@@ -134,9 +135,19 @@ def commands(settings: Settings) -> Table:
         "sample pixelcnn -n 100 -o shapes.png",
         "evaluate pixelcnn shapes",
         "info gan",
+        "sample --caption red -n 30 -o flowers/",
+        "sample --caption red --caption white --walk 15 -o walk.gif",
+        "sample --caption red --stages -o stages.png",
+        f"train pixelcnn photographs --crop 24 --condition none --steps {settings.scaled(_STEPS)} --out crops",
+        "sample crops -n 1 --size 300x200 -o large.png",
+        "score crops photographs --maps maps",
+        "compress crops photographs -o streams",
+        "decompress crops streams -o restored",
     ]
-    with _scratch():
+    with scratch() as folder:
+        write_pictures(folder / "photographs", settings.scaled(_PHOTOGRAPHS))
         run("-c", "import pixelrs")
         start = {"pixelrs": run("-c", "import pixelrs"), "`import torch`": run("-c", "import torch")}
         rows = [comparison(f"`pixelrs {line}`", {"pixelrs": run("-m", "pixelrs", *line.split())}) for line in lines]
-    return Table("The command line", "Each in a new process, once.", [comparison("`import pixelrs`", start), *rows])
+    method = f"Each in a new process, once. The photographs are {_PHOTOGRAPHS} JPEGs of {_SIDE} px."
+    return Table("The command line", method, [comparison("`import pixelrs`", start), *rows])

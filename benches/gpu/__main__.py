@@ -2,6 +2,20 @@
 
 Each job runs in a process of its own, since a CUDA fault ends its process. Its output goes to OUT/NAME.md once it
 has finished. A training run that is cut off saves, and resumes from its folder in OUT.
+
+jobs:
+  checks, graph-checks, kernel-checks, fused-checks
+              tests/test_cuda.py, in four parts. Later jobs use only what has passed.
+  steps       single-stack and gated steps, against usual PyTorch and bf16 torch.compile in a CUDA graph
+  recipes     the default steps for photographs and for StackGAN, with and without graphs
+  profiles    the operations that take most of each plain step
+  sampling    every back end for 1 and 120 images, against the naive loop and cached PyTorch in a CUDA graph
+  tutorial    the time for single-stack's 25 MNIST epochs, with samples after each
+  mnist, binarised
+              test likelihood after 3 minutes
+  gan         the paper-size StackGAN++ step and sampling, against usual and compiled PyTorch
+  cifar10     test bits/dim and the training curve after 15 minutes
+  flowers     a 256-pixel model after 20 minutes, if --flowers names captioned images
 """
 
 import argparse
@@ -76,6 +90,7 @@ def main() -> None:
         parser.error("torch sees no GPU; --rehearse runs on the CPU")
     if options.job:
         torch.compiler.config.recompile_limit = 64  # past it, a baseline would be timed uncompiled
+        torch.backends.cudnn.benchmark = True  # for both sides
         print(JOBS[options.job](options) or "")
         return
     options.out.mkdir(parents=True, exist_ok=True)

@@ -64,6 +64,7 @@ JOBS: dict[str, Callable[[Options], object]] = {
     "kernel-checks": partial(_checks, "kernel"),
     "fused-checks": partial(_checks, "fused"),
     "steps": partial(_speed, speed.steps),
+    "recipes": partial(_speed, speed.recipes),
     "profiles": partial(_speed, speed.profiles),
     "sampling": partial(_speed, speed.sampling),
     "tutorial": _tutorial,
@@ -77,6 +78,7 @@ JOBS: dict[str, Callable[[Options], object]] = {
 # The checks that a job must wait for.
 NEEDS = {
     "steps": ["graph-checks"],
+    "recipes": ["graph-checks"],
     "gan": ["graph-checks"],
     "sampling": ["graph-checks", "kernel-checks"],
     "tutorial": ["graph-checks", "kernel-checks"],

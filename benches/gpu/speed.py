@@ -21,9 +21,10 @@ from ..harness.contestants import (
     fastest_precision,
     gan_trainer,
     labelled_trainer,
+    pixelcnn_trainer,
     run_options,
 )
-from ..harness.inputs import labels_for, random_embeddings
+from ..harness.inputs import labels_for, random_embeddings, random_images
 from ..harness.tables import Table, comparison, figure, images
 from ..harness.timing import Settings, Work
 
@@ -62,7 +63,6 @@ def _with_graphs(trainer: _native.Trainer, cuda: int | None) -> _native.Trainer:
 def _captured(work: Work, cuda: int | None) -> Work:
     if cuda is None:
         return work
-    torch.backends.cudnn.benchmark = True  # from here on; pixelrs chooses for itself
     recorder = _graphs.Recorder(cuda)
     with recorder.warming_up():
         for _ in range(3):
@@ -90,6 +90,24 @@ def steps(settings: Settings, cuda: int | None) -> Table:
         }
         rows.append(comparison(f"{network}, step of {batch}", _race(settings, cuda, contestants, _REPEATS)))
     return Table("PixelCNN steps", f"In {precision}, but for usual PyTorch. A graph holds the optimiser too.", rows)
+
+
+def recipes(settings: Settings, cuda: int | None) -> Table:
+    batch = settings.scaled(32)
+    crops = random_images(batch, (32, 32, 3))
+    network = {"channels": 48, "layers": 16, "residual": True}
+    trainers = {
+        "Residual `gated` 48x16": partial(pixelcnn_trainer, network, crops, fastest_precision(cuda), cuda),
+        "Fast StackGAN++, 256 px": partial(gan_trainer, "v2", "fast", size=256, batch=batch, embedding=64, cuda=cuda),
+    }
+    rows = []
+    for name, trainer in trainers.items():
+        contestants: dict[str, Work] = {
+            "pixelrs": partial(_with_graphs(trainer(), cuda).step, 0.0),
+            "Without graphs": partial(trainer().step, 0.0),
+        }
+        rows.append(comparison(f"{name}, step of {batch}", _race(settings, cuda, contestants, _REPEATS)))
+    return Table("The default recipes' steps", f"In {fastest_precision(cuda)}.", rows)
 
 
 def profiles(settings: Settings, cuda: int | None) -> str:

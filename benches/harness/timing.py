@@ -15,7 +15,7 @@ from pixelrs import _native
 Work = Callable[[], object]
 Name = TypeVar("Name")
 
-PRECISIONS = ("bf16", "fp32") if _native.CPU_HAS_BF16 else ("fp32",)  # fastest first
+PRECISIONS = ("bf16", "fp32") if _native.CPU_PREFERS_BF16 else ("fp32",)  # fastest first
 _LEAST_TURN_SECONDS = 0.05
 
 

@@ -8,11 +8,6 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import torch
-
-from ._extension import native
-
-Device = str | torch.device
 
 
 def whole(name: str, value: object, least: int = 1, most: int = 2**62) -> int:
@@ -41,32 +36,6 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
 
 def seed_or_random(seed: int | None) -> int:
     return secrets.randbits(64) if seed is None else whole("seed", seed, 0, 2**64 - 1)
-
-
-def cuda_index(device: Device) -> int | None:
-    """The CUDA device that `device` names, or None for the CPU."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = str(device).partition(":")
-    if kind == "cpu":
-        return None
-    if kind != "cuda" or not (index.isdecimal() or not index):
-        raise ValueError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {device!r}")
-    if int(index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device={str(device)!r}, but torch sees {torch.cuda.device_count()} GPUs: use device='auto'")
-    return int(index) if index else torch.cuda.current_device()
-
-
-def device_name(cuda: int | None) -> str:
-    return "cpu" if cuda is None else f"cuda:{cuda}"
-
-
-def precision_on(cuda: int | None, precision: str) -> str:
-    """Turns "auto" into bf16 where the device has instructions for it."""
-    if choice("precision", precision, ("auto", "fp32", "bf16")) != "auto":
-        return precision
-    has_bf16 = native.CPU_HAS_BF16 if cuda is None else torch.cuda.get_device_capability(cuda) >= (8, 0)
-    return "bf16" if has_bf16 else "fp32"
 
 
 def to_json(value: Any) -> str:

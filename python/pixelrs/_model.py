@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
-from ._arguments import cuda_index, device_name
+from ._devices import cuda_index, device_name
 from ._extension import native
 from .data.record import Array
 

@@ -16,7 +16,9 @@ _Options: TypeAlias = Mapping[str, Any]
 _Report: TypeAlias = Callable[[float], object] | None
 
 VERSION: str
-CPU_HAS_BF16: bool
+BUILD_MARK: str
+INSTRUCTION_SET: str
+CPU_PREFERS_BF16: bool
 
 def use_kernels(is_on: bool) -> None: ...
 def release_memory() -> None: ...

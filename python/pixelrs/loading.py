@@ -4,7 +4,7 @@ import functools
 import os
 from typing import Any
 
-from ._arguments import Device, cuda_index, device_name
+from ._devices import Device, cuda_index, device_name
 from ._model import BUNDLED, Model, read_checkpoint
 from .images import Images
 from .stackgan import StackGAN

@@ -12,9 +12,13 @@ type Handle = *const C_tensor;
 
 unsafe extern "C" {
     fn pixelrs_grad_enabled() -> bool;
+    fn pixelrs_cpu_capability() -> *const c_char;
     fn pixelrs_is_unshared(tensor: Handle) -> bool;
     fn pixelrs_isolate() -> *mut c_void;
     fn pixelrs_restore(isolation: *mut c_void);
+    fn pixelrs_forbid_tf32() -> *mut c_void;
+    fn pixelrs_restore_tf32(guard: *mut c_void);
+    fn pixelrs_cudnn_flags() -> CudnnFlags;
     fn pixelrs_assign(slot: *mut C_tensor, value: Handle);
     fn pixelrs_record(
         output: Handle,
@@ -34,6 +38,7 @@ unsafe extern "C" {
         release: unsafe extern "C" fn(*mut c_void),
     ) -> *mut c_char;
     fn pixelrs_cuda_stream(slot: *mut *mut c_void, device: i32) -> *mut c_char;
+    fn pixelrs_cuda_free_bytes(slot: *mut usize, device: i32) -> *mut c_char;
     fn pixelrs_leaky_relu(slot: *mut C_tensor, input: Handle, slope: f64) -> *mut c_char;
     fn pixelrs_adamw(
         values: Handle,
@@ -62,23 +67,53 @@ unsafe fn raise(failure: *mut c_char) {
     }
 }
 
-/// Runs `work` with gradients on, and autocast and inference mode off. The thread's modes return even after a panic.
-pub fn isolated<T>(work: impl FnOnce() -> T) -> T {
-    struct Restore(*mut c_void);
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            // SAFETY: made below, on this thread, and dropped once.
-            unsafe { pixelrs_restore(self.0) }
-        }
+/// A C++ guard of this thread's modes, with the function that deletes it. The modes return even after a panic.
+struct Guard(*mut c_void, unsafe extern "C" fn(*mut c_void));
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        // SAFETY: made on this thread, and dropped once.
+        unsafe { self.1(self.0) }
     }
+}
+
+/// Runs `work` with gradients on, and autocast and inference mode off.
+pub fn isolated<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: changes only this thread's modes.
-    let _restore = Restore(unsafe { pixelrs_isolate() });
+    let _guard = Guard(unsafe { pixelrs_isolate() }, pixelrs_restore);
     work()
+}
+
+/// Runs `work` with cuBLAS's f32 products exact, whatever `torch.set_float32_matmul_precision` says.
+pub fn without_tf32<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: changes only this thread's modes.
+    let _guard = Guard(unsafe { pixelrs_forbid_tf32() }, pixelrs_restore_tf32);
+    work()
+}
+
+/// As the user set them in `torch.backends.cudnn`, or with `torch.use_deterministic_algorithms`.
+#[repr(C)]
+pub struct CudnnFlags {
+    pub enabled: bool,
+    pub benchmark: bool,
+    pub deterministic: bool,
+    pub allow_tf32: bool,
+}
+
+pub fn cudnn_flags() -> CudnnFlags {
+    // SAFETY: reads global flags.
+    unsafe { pixelrs_cudnn_flags() }
 }
 
 pub fn is_grad_enabled() -> bool {
     // SAFETY: reads a thread-local flag.
     unsafe { pixelrs_grad_enabled() }
+}
+
+/// The instruction set that torch's own kernels use, such as "AVX2". `ATEN_CPU_CAPABILITY` sets it.
+pub fn cpu_capability() -> &'static str {
+    // SAFETY: the shim returns a terminated string that it never frees.
+    unsafe { CStr::from_ptr(pixelrs_cpu_capability()) }.to_str().unwrap_or_default()
 }
 
 /// Whether no other handle or view reaches this tensor's memory.
@@ -171,6 +206,14 @@ pub fn cuda_stream(device: usize) -> *mut c_void {
     // SAFETY: writes only `stream`.
     unsafe { raise(pixelrs_cuda_stream(&raw mut stream, device as i32)) };
     stream
+}
+
+/// What the driver has left on a CUDA device.
+pub fn cuda_free_bytes(device: usize) -> usize {
+    let mut bytes = 0;
+    // SAFETY: writes only `bytes`.
+    unsafe { raise(pixelrs_cuda_free_bytes(&raw mut bytes, device as i32)) };
+    bytes
 }
 
 /// tch binds this operation only with a slope of 0.01.

@@ -334,14 +334,46 @@ pub enum InstructionSet {
     Bf16(brain::Bf16),
 }
 
+/// The widest vectors that torch's own kernels use, so that `ATEN_CPU_CAPABILITY` caps both.
+fn allowed_arch() -> Arch {
+    #[cfg(target_arch = "x86_64")]
+    match super::shim::cpu_capability() {
+        "AVX2" => return pulp::x86::V3::try_new().map_or(Arch::Scalar, Arch::V3),
+        "DEFAULT" | "NO AVX" => return Arch::Scalar,
+        _ => {}
+    }
+    Arch::new()
+}
+
+/// Whether the bf16 kernels beat the f32 ones. AMD's `VDPBF16PS` has twice the rate of f32, and Intel's as little as half.
+pub fn is_bf16_faster() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    let is_amd = raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|vendor| vendor.as_str() == "AuthenticAMD");
+    #[cfg(not(target_arch = "x86_64"))]
+    let is_amd = false;
+    is_amd && InstructionSet::best(Kind::BFloat16).is_some()
+}
+
 impl InstructionSet {
     /// The fastest instruction set for `kind`, if this processor has one.
     pub fn best(kind: Kind) -> Option<Self> {
-        match kind {
-            Kind::Float => Some(Self::Float(Arch::new())),
+        match (kind, allowed_arch()) {
+            (Kind::Float, arch) => Some(Self::Float(arch)),
             #[cfg(target_arch = "x86_64")]
-            Kind::BFloat16 => brain::Bf16::detect().map(Self::Bf16),
+            (Kind::BFloat16, Arch::V4(_)) => brain::Bf16::detect().map(Self::Bf16),
             _ => None,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Bf16(_) | Self::Float(Arch::V4(_)) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Float(Arch::V3(_)) => "AVX2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Float(Arch::Neon(_)) => "NEON",
+            Self::Float(_) => "scalar",
         }
     }
 
@@ -364,8 +396,9 @@ impl InstructionSet {
 /// Every instruction set that this processor can run, the portable one included.
 #[cfg(test)]
 pub fn instruction_sets() -> Vec<Arch> {
-    let mut sets = vec![Arch::Scalar, Arch::new()];
     #[cfg(target_arch = "x86_64")]
-    sets.extend(pulp::x86::V3::try_new().map(Arch::V3));
-    sets
+    let narrower = pulp::x86::V3::try_new().map(Arch::V3);
+    #[cfg(not(target_arch = "x86_64"))]
+    let narrower = None;
+    [Arch::Scalar, Arch::new()].into_iter().chain(narrower).collect()
 }

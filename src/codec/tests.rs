@@ -1,9 +1,16 @@
+use std::collections::HashMap;
+use std::path::Path;
+
 use rand::Rng;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 
 use super::stream::{self, Header, ModelFacts};
 use super::{Codec, fingerprint};
 use crate::backend::simd::{InstructionSet, instruction_sets};
+use crate::checkpoint::Checkpoint;
+use crate::model::Model;
+use crate::pixelcnn::PixelCnn;
+use crate::pixelcnn::conditioning::Conditions;
 use crate::pixelcnn::score::Detail;
 use crate::random::{self, Purpose};
 use crate::sample::tests::{CASES, IMAGES, random_model};
@@ -42,6 +49,34 @@ fn every_instruction_set_writes_the_same_bytes_and_reads_them_back() {
             "case {case}: {} for {ideal}",
             streams[0].len()
         );
+    }
+}
+
+/// Python's tests read these too. Here they need no Python, and so can be run for another processor under emulation.
+#[test]
+fn every_instruction_set_writes_and_reads_the_stored_streams() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/streams");
+    let stored: HashMap<String, Tensor> = Tensor::read_npz(folder.join("streams.npz")).unwrap().into_iter().collect();
+    let cases: Vec<&str> = stored.keys().filter_map(|name| name.strip_suffix("/stream")).collect();
+    assert_eq!(cases.len(), 8);
+    for case in cases {
+        let (name, _) = case.split_once('/').unwrap();
+        let checkpoint = Checkpoint::load(&folder.join(format!("{name}.safetensors"))).unwrap();
+        let model = Model::<PixelCnn>::from_checkpoint(&checkpoint, Device::Cpu).unwrap();
+        let codec = Codec::new(&model.network, fingerprint(&model.params)).unwrap();
+        let image = &stored[&format!("{case}/image")];
+        let stream = Vec::<u8>::try_from(&stored[&format!("{case}/stream")]).unwrap();
+        let conditions = match stored.get(&format!("{case}/condition")) {
+            None => Conditions::None,
+            Some(classes) if classes.dim() == 1 => Conditions::Values(classes.shallow_clone()),
+            Some(values) => Conditions::Values(values.to_kind(Kind::Float)),
+        };
+        let size = model.config.check_images(image).unwrap();
+        for arch in instruction_sets() {
+            let sampler = Sampler::on(&model.network, size, Some(InstructionSet::Float(arch))).unwrap();
+            assert_eq!(codec.compress(&sampler, image, &conditions, |_| Ok(())).unwrap(), [&stream[..]], "{case}");
+            assert_eq!(&codec.decompress(&sampler, &[&stream], &conditions, |_| Ok(())).unwrap(), image, "{case}");
+        }
     }
 }
 

@@ -188,7 +188,8 @@ pub fn convolve(
     let k = weight.size()[0];
     let stride = stride_of(k as usize) as i64;
     let sum = dense_convolution(x, weight, [stride, (k - 1) / 2, 1], direction);
-    let mut bias = bias.to_kind(x.kind());
+    // It is spread in f32, since its gradient is then summed in f32 too.
+    let mut bias = bias.shallow_clone();
     if bias.size()[1] == 3 {
         for axis in [1, 2] {
             let size = sum.size()[axis as usize];
@@ -196,7 +197,7 @@ pub fn convolve(
             bias = bias.index_select(axis, &(at.clamp_max(1) + at.eq(size - 1)));
         }
     }
-    activate(activation, &(sum + bias))
+    activate(activation, &(sum + bias.to_kind(x.kind())))
 }
 
 #[cfg(test)]
@@ -216,6 +217,16 @@ mod tests {
             let weight = leaves.normal(rng, &[3, 3, outputs, inputs], 1.0, crate::nn::exact(kind));
             leaves.with_gradients(doubling_kernel(isa, &weight), rng)
         });
+    }
+
+    #[test]
+    fn the_gradient_of_a_regional_bias_is_summed_exactly_in_bf16() {
+        let x = Tensor::zeros([1, 302, 302, 1], (Kind::BFloat16, tch::Device::Cpu));
+        let weight = Tensor::zeros([3, 3, 1, 1], tch::kind::FLOAT_CPU);
+        let bias = Tensor::zeros([1, 3, 3, 1], tch::kind::FLOAT_CPU).set_requires_grad(true);
+        let output = convolve(None, &x, &weight, Direction::Direct, &bias, Activation::Identity);
+        let gradient = Tensor::run_backward(&[output.sum(None)], &[&bias], false, false).remove(0);
+        assert_eq!(gradient.double_value(&[0, 1, 1, 0]), 90_000.0);
     }
 
     #[test]

@@ -120,14 +120,12 @@ fn dense_convolution(
 ) -> Tensor {
     let x = x.permute([0, 3, 1, 2]);
     let kernel = kernel.to_kind(x.kind()).permute([3, 2, 0, 1]).contiguous();
+    let cudnn = shim::cudnn_flags();
     // cuDNN would round f32 to TF32, which suits training but not a reported likelihood.
-    let allow_tf32 = shim::is_recording(&[&kernel]);
+    let allow_tf32 = cudnn.allow_tf32 && shim::is_recording(&[&kernel]);
     let transposed = direction == Direction::Adjoint;
     let output_padding = 0;
     let groups = 1;
-    let benchmark = false;
-    let deterministic = false;
-    let cudnn_enabled = true;
     x.internal_convolution(
         &kernel,
         None::<Tensor>,
@@ -137,9 +135,9 @@ fn dense_convolution(
         transposed,
         output_padding,
         groups,
-        benchmark,
-        deterministic,
-        cudnn_enabled,
+        cudnn.benchmark,
+        cudnn.deterministic,
+        cudnn.enabled,
         allow_tf32,
     )
     .permute([0, 2, 3, 1])

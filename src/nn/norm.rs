@@ -77,7 +77,8 @@ impl BatchNorm {
             let is_shared = modulation.is_none();
             // Copies, since cuDNN needs an alignment that views of the optimiser's buffer lack.
             let [scale, shift] = [weight, bias].map(|part| is_shared.then(|| part.to_dtype(kind, false, true)));
-            let normal = x.movedim(-1, 1).batch_norm(scale, shift, mean, variance, true, momentum, EPS, true);
+            let uses_cudnn = shim::cudnn_flags().enabled;
+            let normal = x.movedim(-1, 1).batch_norm(scale, shift, mean, variance, true, momentum, EPS, uses_cudnn);
             if is_shared {
                 return activate(activation, &normal.movedim(1, -1));
             }

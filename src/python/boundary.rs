@@ -43,7 +43,8 @@ pub fn detached_once<T: Send>(py: Python, work: impl FnOnce() -> Result<T> + Sen
     outcome
 }
 
-/// As `detached_once`, for long work. Ten times a second, `report` gets the share done and Ctrl-C is checked.
+/// As `detached_once`, for a trained model's long work, whose f32 is exact. Ten times a second, `report` gets the share
+/// done and Ctrl-C is checked.
 pub fn with_progress<T: Send>(
     py: Python,
     report: Option<Py<PyAny>>,
@@ -55,15 +56,14 @@ pub fn with_progress<T: Send>(
     };
     let mut last = Instant::now();
     let mut raised = None;
-    let outcome = detached_once(py, || {
-        work(&mut |share| {
-            if last.elapsed() >= Duration::from_millis(100) {
-                last = Instant::now();
-                raised = Python::attach(|py| tell(py, share)).err();
-            }
-            raised.as_ref().map_or(Ok(()), |_| Err(Error::Interrupted))
-        })
-    });
+    let mut progress = |share| {
+        if last.elapsed() >= Duration::from_millis(100) {
+            last = Instant::now();
+            raised = Python::attach(|py| tell(py, share)).err();
+        }
+        raised.as_ref().map_or(Ok(()), |_| Err(Error::Interrupted))
+    };
+    let outcome = detached_once(py, || shim::without_tf32(|| work(&mut progress)));
     raised.map_or(outcome, Err)
 }
 

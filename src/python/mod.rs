@@ -11,6 +11,8 @@ mod training;
 
 use pyo3::prelude::*;
 
+use crate::backend::simd;
+
 /// For tests and rehearsals. See `nn::USES_KERNELS`.
 #[pyfunction]
 fn use_kernels(is_on: bool) {
@@ -27,7 +29,9 @@ fn release_memory() {
 #[pyfunction]
 fn compile_kernels(py: Python, capability: i32) -> PyResult<Vec<(Vec<u8>, String)>> {
     let sources = [crate::sample::persistent::SOURCE, crate::kernels::fused::SOURCE];
-    boundary::detached(py, || sources.iter().map(|source| crate::backend::cuda::compile(source, capability)).collect())
+    boundary::detached(py, || {
+        sources.iter().map(|source| crate::backend::cuda::nvrtc::compile(source, capability)).collect()
+    })
 }
 
 #[pymodule]
@@ -35,7 +39,9 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     // Panics reach Python as exceptions, so they need not print. This hook is the extension's own.
     crate::backend::panics::note_places();
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("CPU_HAS_BF16", crate::backend::simd::InstructionSet::best(tch::Kind::BFloat16).is_some())?;
+    module.add("BUILD_MARK", libtorch::MARK)?;
+    module.add("INSTRUCTION_SET", simd::InstructionSet::best(tch::Kind::Float).map(simd::InstructionSet::name))?;
+    module.add("CPU_PREFERS_BF16", simd::is_bf16_faster())?;
     module.add_function(wrap_pyfunction!(use_kernels, module)?)?;
     module.add_function(wrap_pyfunction!(release_memory, module)?)?;
     module.add_function(wrap_pyfunction!(compile_kernels, module)?)?;

@@ -80,17 +80,21 @@ impl Convolutional {
         let width = x.size()[3];
         let inside = inside.flatten(0, 1).to_kind(exact);
         let mut steps = x.flatten(0, 1).to_kind(exact).layer_norm([width], None::<Tensor>, None, 1e-5, false);
+        // cuDNN's GRU rounds f32 to TF32, and has no switch for one call. That suits training alone.
+        let gru_kind = if steps.device().is_cuda() && !steps.requires_grad() { Kind::Double } else { exact };
         for layer in self.recurrent.chunks(4) {
             // cuDNN warns on every call unless a layer's weights fill one buffer of their own.
-            let flat = Tensor::cat(&Vec::from_iter(layer.iter().map(|weight| weight.view(-1))), 0).to_kind(exact);
+            let flat = Tensor::cat(&Vec::from_iter(layer.iter().map(|weight| weight.view(-1))), 0).to_kind(gru_kind);
             let parts = flat.split_with_sizes(Vec::from_iter(layer.iter().map(|weight| weight.numel() as i64)), 0);
             let weights: Vec<Tensor> = parts.iter().zip(layer).map(|(part, weight)| part.view_as(weight)).collect();
-            let start = Tensor::zeros([1, count, width], (exact, tokens.device()));
+            let start = Tensor::zeros([1, count, width], (gru_kind, tokens.device()));
             let has_biases = true;
             let train = steps.requires_grad();
             let bidirectional = false;
             let batch_first = true;
-            steps = steps.gru(&start, &weights, has_biases, 1, 0.0, train, bidirectional, batch_first).0;
+            let inputs = steps.to_kind(gru_kind);
+            steps =
+                inputs.gru(&start, &weights, has_biases, 1, 0.0, train, bidirectional, batch_first).0.to_kind(exact);
         }
         self.projection
             .forward(&((steps * &inside).sum_dim_intlist(1, false, None) / inside.sum_dim_intlist(1, false, None)))

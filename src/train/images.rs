@@ -2,12 +2,14 @@
 
 use tch::{Device, Kind, Tensor};
 
+use crate::backend::shim;
 use crate::error::{Result, ensure};
 use crate::random::{self, Stream};
 use crate::{kernels, nn};
 
-/// Data up to this size moves to the device whole. Larger data stays where it is, perhaps in a memory map.
-const MOST_DEVICE_BYTES: usize = 4 << 30;
+/// Data moves to a GPU whole if it takes at most one part in this many of the free memory, which leaves the rest to
+/// the activations. Larger data stays where it is, perhaps in a memory map.
+const PARTS_OF_FREE_MEMORY: usize = 4;
 
 /// A tensor with one row per example.
 pub struct Examples {
@@ -17,7 +19,11 @@ pub struct Examples {
 
 impl Examples {
     pub fn new(rows: &Tensor, device: Device) -> Self {
-        let fits = rows.numel() * rows.kind().elt_size_in_bytes() <= MOST_DEVICE_BYTES;
+        let bytes = rows.numel() * rows.kind().elt_size_in_bytes();
+        let fits = match device {
+            Device::Cuda(index) => bytes <= shim::cuda_free_bytes(index) / PARTS_OF_FREE_MEMORY,
+            _ => true,
+        };
         Self { rows: if fits { rows.to_device(device) } else { rows.shallow_clone() }, device }
     }
 

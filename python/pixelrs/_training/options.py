@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, get_args, get_type_hints
 
-from .._arguments import Device
+from .._devices import Device
 
 Callback = Callable[[dict[str, float], Any], object]
 Trainer = TypeVar("Trainer", bound=Callable[..., Any])

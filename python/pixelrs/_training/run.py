@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Self, TypeVar, cast
 
-from .._arguments import cuda_index, number, precision_on, whole
+from .._arguments import number, whole
+from .._devices import cuda_index, own_gpu, precision_on
 from . import process_group, rendezvous
 from .options import Callback, RunOptions, with_defaults
 from .process_group import ProcessGroup
@@ -53,7 +54,7 @@ class Run:
         cuda = cuda_index(options.device)
         _, world_size = rendezvous.rank_and_world_size()  # processes that train alone also take a GPU each
         if world_size > 1 and cuda is not None and ":" not in str(options.device):
-            cuda = cuda_index(f"cuda:{os.environ.get('LOCAL_RANK', cuda)}")
+            cuda = own_gpu(int(os.environ.get("LOCAL_RANK", cuda)))
         least_batch = group.world_size if group else 1
         return cls(
             budget=budget or None,

@@ -10,7 +10,8 @@ import click
 import numpy as np
 
 from .. import loading
-from .._arguments import cuda_index, seed_or_random
+from .._arguments import seed_or_random
+from .._devices import cuda_index
 from ..images import Images
 from ..pixelcnn import PixelCNN
 from ..stackgan import StackGAN

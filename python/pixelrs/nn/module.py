@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from .._arguments import cuda_index
+from .._devices import cuda_index
 from .._extension import native
 from .._model import Model, in_order
 

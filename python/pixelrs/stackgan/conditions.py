@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from .. import _conditions, text
-from .._arguments import choice, device_name
+from .._arguments import choice
+from .._devices import device_name
 from .._model import is_model_path
 from .._training import Run
 from ..data import Data

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from .. import nn
-from .._arguments import precision_on, seed_or_random, whole
+from .._arguments import seed_or_random, whole
 from .._conditions import as_numbers, as_texts, class_indices
+from .._devices import precision_on
 from .._extension import native
 from .._model import Model
 from .._progress import reporting

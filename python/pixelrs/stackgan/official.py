@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arguments import Device, cuda_index
+from .._devices import Device, cuda_index
 from .._extension import native
 from ..data.problems import some
 from ..data.record import Array

@@ -1,15 +1,17 @@
 //! Compiles CUDA source at run time and launches it on torch's memory. Both libraries are opened on first use, so one
 //! build serves machines with and without a GPU.
 
+pub mod nvrtc;
 #[cfg(all(test, target_os = "linux"))]
 pub mod on_host;
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::c_void;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaFunction, DriverError, result::launch_kernel};
-use cudarc::nvrtc::{Ptx, result, sys};
+use cudarc::driver::result::{ctx, launch_kernel};
+use cudarc::driver::{CudaContext, CudaFunction, DriverError, sys::CUcontext};
+use cudarc::nvrtc::Ptx;
 
 use super::shim;
 use crate::error::{Error, Result};
@@ -17,31 +19,6 @@ use crate::error::{Error, Result};
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         Error::Device(format!("the CUDA driver failed: {error:?}"))
-    }
-}
-
-/// Machine code for a compute capability such as 90, and the compiler's report. This needs no GPU.
-pub fn compile(source: &str, capability: i32) -> Result<(Vec<u8>, String)> {
-    // SAFETY: opens NVIDIA's own library.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(Error::Device("NVRTC is missing: install a CUDA build of torch".into()));
-    }
-    let source = CString::new(source).expect("source is text");
-    let failed = |error| Error::Device(format!("NVRTC failed: {error:?}"));
-    let program = result::create_program(&source, None).map_err(failed)?;
-    let options = [format!("--gpu-architecture=sm_{capability}"), "--ptxas-options=-v".into()];
-    // SAFETY: `program` lives until the last call, and `code` has the size that NVRTC asked for.
-    unsafe {
-        let code = result::compile_program(program, &options).and_then(|()| {
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(program, &raw mut size).result()?;
-            let mut code = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, code.as_mut_ptr().cast()).result().map(|()| code)
-        });
-        let log = result::get_program_log(program).map_err(failed)?;
-        let log = CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned();
-        result::destroy_program(program).map_err(failed)?;
-        Ok((code.map_err(|error| Error::Device(format!("NVRTC failed: {error:?}: {log}")))?, log))
     }
 }
 
@@ -58,6 +35,23 @@ struct OnGpu {
     function: CudaFunction,
 }
 
+/// Puts back this thread's context when dropped. cudarc leaves its own bound, which would change torch's current device.
+struct KeptContext(CUcontext);
+
+impl KeptContext {
+    fn new() -> Result<Self> {
+        cudarc::driver::result::init()?;
+        Ok(Self(ctx::get_current()?.unwrap_or(std::ptr::null_mut())))
+    }
+}
+
+impl Drop for KeptContext {
+    fn drop(&mut self) {
+        // SAFETY: the context was current, and torch never destroys one. Null unbinds.
+        let _ = unsafe { ctx::set_current(self.0) };
+    }
+}
+
 /// Compiled once for each device.
 pub fn on_gpu(source: &'static str, device: usize) -> Result<Arc<dyn Program>> {
     type Programs = BTreeMap<(usize, usize), Arc<dyn Program>>;
@@ -66,9 +60,10 @@ pub fn on_gpu(source: &'static str, device: usize) -> Result<Arc<dyn Program>> {
     Ok(match programs.entry((source.as_ptr().addr(), device)) {
         Entry::Occupied(known) => known.get().clone(),
         Entry::Vacant(place) => {
+            let _kept = KeptContext::new()?;
             let context = CudaContext::new(device)?;
             let (major, minor) = context.compute_capability()?;
-            let module = context.load_module(Ptx::from_binary(compile(source, 10 * major + minor)?.0))?;
+            let module = context.load_module(Ptx::from_binary(nvrtc::compile(source, 10 * major + minor)?.0))?;
             place.insert(Arc::new(OnGpu { function: module.load_function("entry")?, context })).clone()
         }
     })
@@ -77,6 +72,7 @@ pub fn on_gpu(source: &'static str, device: usize) -> Result<Arc<dyn Program>> {
 impl Program for OnGpu {
     /// On torch's current stream, and so in order with its operations and inside any graph that it records.
     unsafe fn launch(&self, job: *const c_void, blocks: u32, threads: u32) -> Result<()> {
+        let _kept = KeptContext::new()?;
         self.context.bind_to_thread()?;
         let function = self.function.cu_function();
         let stream = shim::cuda_stream(self.context.ordinal()).cast();
