@@ -34,7 +34,7 @@ def test_a_stackgan_trains():
 def test_gradients_reach_a_modules_weights():
     net = pixelrs.nn.PixelCNN(channels=6, layers=1, head="softmax")
     net.log_prob(torch.randint(256, (2, 4, 4, 3))).sum().backward()
-    assert net.get_parameter("head.weight").grad.abs().sum() > 0
+    assert net.get_parameter("above.conv.weight").grad.abs().sum() > 0
 
 
 def test_another_torch_is_refused_with_the_release_of_the_build():

@@ -32,9 +32,7 @@ class RunOptions(TypedDict, total=False):
     ]
     seed: Annotated[int, Option("Fixes the first weights, the order of the data and all noise.", 0)]
     device: Annotated[Device, Option('"auto", "cpu", "cuda" or "cuda:N".', "auto")]
-    precision: Annotated[
-        str, Option('Of training: "fp32", "bf16", or "auto" for bf16 where the device has it.', "auto")
-    ]
+    precision: Annotated[str, Option('Of training: "fp32", "bf16", or "auto" for bf16 where it is faster.', "auto")]
     progress: Annotated[bool, Option("Whether to show progress bars.", True)]
     callback: Annotated[
         Callback | None,
