@@ -61,7 +61,7 @@ const fn panel_vectors<M: SimdBackend>() -> usize {
 
 /// The columns of each panel.
 #[inline(always)]
-fn panels<M: SimdBackend>(stride: usize) -> impl Iterator<Item = Range<usize>> {
+fn panels<M: SimdBackend>(stride: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     let full = panel_vectors::<M>() * M::LANES;
     let count = stride.div_ceil(full);
     // A last panel of one vector would have too few sums in flight, so it takes another from the panel before.
@@ -245,7 +245,19 @@ pub unsafe fn multiply_shared<M: SimdBackend>(
     let tiles = rows.len().div_ceil(6) * panels::<M>(right.stride).count();
     let mut ahead = ahead.chunks(ahead.len().div_ceil(tiles.max(1)).next_multiple_of(64).max(64));
     let roomy = panel_vectors::<M>() == 4;
-    for panel in panels::<M>(right.stride) {
+    let mut panels = panels::<M>(right.stride);
+    // A few rows take several whole panels at once, to keep enough independent sums in flight.
+    let full = panel_vectors::<M>() * M::LANES;
+    let joined = match rows.len() {
+        1 => 8 * M::LANES,
+        2 | 3 => 4 * M::LANES,
+        _ => full,
+    };
+    let whole_end = panels.clone().take_while(|panel| panel.len() == full).count() * full;
+    while let Some(mut panel) = panels.next() {
+        if panel.start + joined <= whole_end {
+            panel.end = panels.by_ref().take(joined / full - 1).last().map_or(panel.end, |last| last.end);
+        }
         let vectors = panel.len() / M::LANES;
         let mut row = rows.start;
         while row < rows.end {
@@ -263,11 +275,15 @@ pub unsafe fn multiply_shared<M: SimdBackend>(
             row += match (vectors, rows.end - row) {
                 (1, 12..) => tile.run::<M, 12, 1>(simd),
                 (2, 8..) if roomy => tile.run::<M, 8, 2>(simd),
+                (3, 8..) if roomy => tile.run::<M, 8, 3>(simd),
+                (8, 1) => tile.run::<M, 1, 8>(simd),
+                (4, 2) => tile.run::<M, 2, 4>(simd),
+                (4, 3) => tile.run::<M, 3, 4>(simd),
                 (1, left) => tile.up_to_six_rows::<M, 1>(simd, left),
                 (2, left) => tile.up_to_six_rows::<M, 2>(simd, left),
                 (3, left) if roomy => tile.up_to_six_rows::<M, 3>(simd, left),
                 (4, left) if roomy => tile.up_to_six_rows::<M, 4>(simd, left),
-                _ => unreachable!("a panel is at most `panel_vectors` wide"),
+                _ => unreachable!("only a few rows take more than `panel_vectors` at once"),
             };
         }
     }
@@ -278,6 +294,7 @@ struct Tile<'a> {
     words: *const f32,
     gather: &'a Gather,
     row: usize,
+    /// Or several whole ones, each after the other.
     panel: &'a [f32],
     sums: &'a mut [f32],
     stride: usize,
@@ -316,23 +333,31 @@ impl Tile<'_> {
                     }
                 }
                 let mut right = panel.as_ptr();
+                let step = gather.step;
+                let width = VECTORS.min(panel_vectors::<M>());
+                let panel_words = panel.len() / (VECTORS / width);
                 for (run, &length) in gather.lengths.iter().enumerate() {
                     let mut left = [words; ROWS];
                     for r in 0..ROWS {
                         left[r] = left[r].add(*gather.starts.get_unchecked(run * gather.rows + row + r));
                     }
-                    for k in 0..length {
+                    let mut offset = 0;
+                    for _ in 0..length {
+                        // Without this, the loop tests the pointer each time.
+                        std::hint::assert_unchecked(!right.is_null());
                         let mut columns = [simd.splat(0.0); VECTORS];
                         for v in 0..VECTORS {
-                            columns[v] = simd.load_f32(std::slice::from_raw_parts(right, M::LANES));
-                            right = right.add(M::LANES);
+                            let at = v / width * panel_words + v % width * M::LANES;
+                            columns[v] = simd.load_f32(std::slice::from_raw_parts(right.add(at), M::LANES));
                         }
+                        right = right.add(width * M::LANES);
                         for r in 0..ROWS {
-                            let word = simd.splat(*left[r].add(k * gather.step));
+                            let word = simd.splat(*left[r].add(offset));
                             for v in 0..VECTORS {
                                 tile[r][v] = simd.dot(word, columns[v], tile[r][v]);
                             }
                         }
+                        offset += step;
                     }
                 }
                 for r in 0..ROWS {

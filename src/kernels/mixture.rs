@@ -118,6 +118,8 @@ pub struct Loss<M: SimdBackend> {
     joints: Vec<Lanes<M::Simd>>,
     /// By colour, in the frame.
     values: Vec<Lanes<M::Simd>>,
+    /// By earlier colour: what `Mixture::coupling` gave for the colour and component at hand.
+    couplings: Vec<[Lanes<M::Simd>; 2]>,
     nats: Vec<f32>,
 }
 
@@ -132,6 +134,7 @@ impl<M: SimdBackend> Loss<M> {
             targets: vec![mixture.half_range(); (2 * colours + 1) * M::LANES],
             joints: vec![simd.splat(0.0); components],
             values: vec![simd.splat(0.0); colours],
+            couplings: vec![[simd.splat(0.0); 2]; colours],
             nats: vec![0.0; colours * M::LANES],
         }
     }
@@ -197,6 +200,7 @@ impl<M: SimdBackend> Loss<M> {
                 let mut mean = plane(simd, &self.outputs, place(mixture.mean_row(colour), k));
                 for earlier in 0..colour {
                     let [coefficient, pull] = self.coupling(simd, colour, earlier, k);
+                    self.couplings[earlier as usize] = [coefficient, pull];
                     mean = coefficient.mul_add(pull, mean);
                 }
                 let log_scale = plane(simd, &self.outputs, place(mixture.log_scale_row(colour), k));
@@ -215,7 +219,7 @@ impl<M: SimdBackend> Loss<M> {
                 set_plane(simd, &mut self.gradient, place(mixture.mean_row(colour), k), by_mean);
                 set_plane(simd, &mut self.gradient, place(mixture.log_scale_row(colour), k), by_log_scale);
                 for earlier in 0..colour {
-                    let [coefficient, mut slope] = self.coupling(simd, colour, earlier, k);
+                    let [coefficient, mut slope] = self.couplings[earlier as usize];
                     if mixture.is_residual {
                         let at = place(mixture.mean_row(earlier), k);
                         let by_earlier_mean = plane(simd, &self.gradient, at) - coefficient * by_mean;
