@@ -1,10 +1,13 @@
 """`load_official`, on small reference generators that have the official releases' keys."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
 import pixelrs
+from pixelrs.stackgan.state_dicts import read_state_dict
 from reference import stackgan as reference
 from reference.stackgan import tiny_config
 
@@ -47,6 +50,38 @@ def test_an_old_data_parallel_file_loads_and_saves_as_a_native_one(state, tmp_pa
     pixelrs.load_official(tmp_path / "netG.pth", device="cpu").save(tmp_path / "native.safetensors")
     models = pixelrs.load(tmp_path / "native.safetensors", device="cpu"), pixelrs.load_official(state, device="cpu")
     np.testing.assert_array_equal(*(model.sample(np.ones(7), seed=0) for model in models))
+
+
+def test_an_old_file_keeps_its_views_and_types_and_runs_nothing(tmp_path):
+    path = tmp_path / "old.pth"
+    whole = torch.arange(24.0).view(4, 6)
+    state = {
+        "part": whole[1:, ::2].T,
+        "whole": torch.nn.Parameter(whole),
+        "count": torch.tensor(7),
+        "half": whole.half(),
+    }
+    torch.save(state, path, _use_new_zipfile_serialization=False)
+    saved = path.read_bytes()
+    # As from a GPU, and with the function of PyTorch 0.3.
+    older = saved.replace(b"torch\nFloatStorage", b"torch.cuda\nFloatStorage").replace(b"_tensor_v2", b"_tensor")
+    for content in (saved, older):
+        path.write_bytes(content)
+        torch.testing.assert_close(read_state_dict(path), state, rtol=0, atol=0)
+    for length in range(0, len(saved), 13):
+        path.write_bytes(saved[:length])
+        with pytest.raises(ValueError, match="it is damaged"):
+            read_state_dict(path)
+
+    class Command:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    for bad in (Command(), torch.ones(1).expand(10**12)):
+        torch.save({"weight": bad}, path, _use_new_zipfile_serialization=False)
+        with pytest.raises(ValueError, match="more than tensors"):
+            read_state_dict(path)
+    assert not (tmp_path / "made").exists()
 
 
 def test_the_model_shares_nothing_with_the_state_dictionary(state):

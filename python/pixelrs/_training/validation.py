@@ -95,7 +95,7 @@ class Sets:
 
     def identified(self, values: T) -> T:
         """The part of the whole set's values by which a run folder knows its call."""
-        return values if self.set_aside else self.parts(values)[0]
+        return values if self.set_aside or self.rows is None else take(values, self.rows[0])
 
     def inputs(self, held: object) -> dict[str, object]:
         """The data, and `held` for its validation data, as a run folder knows them."""

@@ -114,7 +114,7 @@ class Preparation:
         """The inverse of `as_picture`."""
         if not self.reduces_pictures:
             return pixels
-        levels = (pixels.astype(np.int32) * self.levels // 256).astype(np.uint8)
+        levels = self._reduced(pixels)
         if not np.array_equal(self.as_picture(levels), pixels):
             raise ValueError(f"the model has {self.levels} levels, and reducing the picture to those would change it")
         return levels
@@ -149,8 +149,11 @@ class Preparation:
     def _finished(self, reading: Reading) -> Data:
         if not (self.reduces and reading.are_pictures):
             return reading.data
-        reduced = (np.arange(256) * self.levels // 256).astype(np.uint8)
-        return replace(reading.data, images=stack(reduced[image] for image in reading.data.images))
+        table = self._reduced(np.arange(256))
+        return replace(reading.data, images=stack(table[image] for image in reading.data.images))
+
+    def _reduced(self, pixels: Array) -> Array:
+        return (pixels.astype(np.int32) * self.levels // 256).astype(np.uint8)
 
 
 def _first_size(source: Any) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -92,7 +93,7 @@ class ImageSets:
         """What gives a trainer each batch afresh, if the images change or are cropped."""
         if not self.crop and not self.sets.rereader:
             return None
-        crops = Crops.of(self.sets.training, self.crop) if self.crop else None
+        crops = self._crops
 
         def feed(batch: Array, step: int, epoch: int) -> dict[str, Any]:
             rows = crops.rows(batch) if crops else batch
@@ -104,9 +105,9 @@ class ImageSets:
     def first_columns(self, describe: Describe) -> dict[str, Any]:
         """All the training images or, under `crop`, a sample of crops."""
         training = self.sets.training
-        if not self.crop:
+        crops = self._crops
+        if crops is None:
             return {"images": training.images} | describe(training, np.arange(len(training.images)), None)
-        crops = Crops.of(training, self.crop)
         rows = crops.rows(crops.sample())
         return _cropped(self._stored(rows), rows, crops, describe, (0,))
 
@@ -120,10 +121,14 @@ class ImageSets:
         more |= {"network": network, "preparation": self.preparation.stored(), "extent": self._extent()}
         return phase.trainer(columns, encoder=encoder, **more)
 
+    @cached_property
+    def _crops(self) -> Crops | None:
+        return Crops.of(self.sets.training, self.crop) if self.crop else None
+
     def _extent(self) -> dict[str, Any]:
         training = self.sets.training
         return {
-            "examples": Crops.of(training, self.crop).examples if self.crop else len(training.images),
+            "examples": self._crops.examples if self._crops else len(training.images),
             "pixels": math.prod(self.crop or training.images.shape[1:3]),
             "are_crops": self.crop is not None,
             "changes": self.sets.rereader is not None,

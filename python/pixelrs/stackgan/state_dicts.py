@@ -6,6 +6,8 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from .legacy_files import read_legacy
+
 
 def read_state_dict(path: Path) -> Mapping[str, torch.Tensor]:
     """From a safetensors file, or from `torch.save`'s. Neither runs code from the file."""
@@ -13,7 +15,8 @@ def read_state_dict(path: Path) -> Mapping[str, torch.Tensor]:
         try:
             if path.suffix == ".safetensors":
                 return safetensors.torch.load(file.read())
-            stored = torch.load(file, map_location="cpu", weights_only=True)
+            is_zip = file.peek(2).startswith(b"PK")
+            stored = torch.load(file, map_location="cpu", weights_only=True) if is_zip else read_legacy(file)
         except Exception as error:  # a damaged pickle can raise nearly anything
             raise ValueError(
                 f"cannot load {path}: it is damaged, or holds more than tensors. Pass a file written by "

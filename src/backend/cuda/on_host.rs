@@ -23,7 +23,7 @@ fn compiled(source: &str) -> Library {
     std::fs::write(folder.path().join("kernel.cu"), source).unwrap();
     std::fs::write(folder.path().join("on_host.cpp"), include_str!("on_host.cpp")).unwrap();
     let options = ["-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC", "on_host.cpp", "-o", "on_host.so"];
-    assert!(Command::new("c++").args(options).current_dir(&folder).status().unwrap().success());
+    assert!(Command::new(env!("CXX_OF_TARGET")).args(options).current_dir(&folder).status().unwrap().success());
     // SAFETY: the library was just built from our own source.
     unsafe { Library::new(folder.path().join("on_host.so")) }.unwrap()
 }
