@@ -8,6 +8,7 @@ pub mod images;
 pub mod inverted_residual;
 pub mod matmul;
 pub mod mixture;
+pub mod mixture_levels;
 pub mod neighbourhood;
 pub mod newton_schulz;
 pub mod norm;

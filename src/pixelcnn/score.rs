@@ -10,7 +10,7 @@ use super::conditioning::Conditions;
 use super::config::Config;
 use crate::backend::threads;
 use crate::error::{Result, ensure_returnable};
-use crate::nn::Mode;
+use crate::nn::{Mode, uses_kernels};
 
 /// Values of the widest layer that a CPU thread scores at once: few enough to stay in cache.
 const BATCH_VALUES: i64 = 1 << 20;
@@ -93,7 +93,9 @@ impl PixelCnn {
         let stored = self.graph.features.len() - usize::from(!is_gpu && detail != Detail::Levels);
         let mut widest = self.graph.features[..stored].iter().map(|features| features.width).max().unwrap_or(1);
         if let (Some(mixture), Detail::Levels) = (self.config.mixture(), detail) {
-            widest = widest.max(mixture.levels * mixture.components);
+            // Tensor operations hold every component at every level.
+            let each_level = if uses_kernels(self.graph.device) { mixture.colours } else { mixture.components };
+            widest = widest.max(mixture.levels * each_level);
         }
         let seen = self.graph.rows_seen();
         let rows = match self.config.learns_map() {
