@@ -12,11 +12,10 @@ from random_pixelcnn import randomised
 from reference import fast_recipe as reference
 
 BATCH = 3
-LONG = 10**6  # steps, for which the generator has bottlenecks
 
 
-def trainer_for(arch, size, embeddings, photographs, network=None, start=None, steps=1):
-    run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": BATCH, "budget": {"steps": steps}}
+def trainer_for(arch, size, embeddings, photographs, network=None, start=None):
+    run = {"seed": 0, "cuda": None, "precision": "fp32", "batch_size": BATCH, "budget": {"steps": 1}}
     options = {"arch": arch, "recipe": "fast", "size": size, "augment": True, "flip": True}
     text = {"kind": "none"} if embeddings is None else {"kind": "embeddings", "size": embeddings.shape[1]}
     return _native.Trainer(
@@ -29,11 +28,11 @@ def trainer_for(arch, size, embeddings, photographs, network=None, start=None, s
     )
 
 
-def random_model(arch, size, embedding=7, steps=1):
+def random_model(arch, size, embedding=7):
     torch.manual_seed(0)
     photographs = torch.randint(256, (BATCH, *np.broadcast_to(size, 2) + 9, 3), dtype=torch.uint8)
     embeddings = torch.randn(BATCH, embedding) if embedding else None
-    checkpoint = randomised(trainer_for(arch, size, embeddings, photographs, steps=steps).snapshot())
+    checkpoint = randomised(trainer_for(arch, size, embeddings, photographs).snapshot())
     return pixelrs.StackGAN(checkpoint, None), embeddings, photographs
 
 
@@ -46,24 +45,19 @@ def grid_of(model):
 
 
 @pytest.mark.parametrize(
-    ("arch", "size", "sizes", "steps"),
+    ("arch", "size", "sizes"),
     [
-        ("v2", 64, [(64, 64)], 1),
-        ("v2", 100, [(50, 50), (100, 100)], 1),
-        ("v2", [150, 70], [(75, 35), (150, 70)], 1),
-        ("v2", [150, 70], [(75, 35), (150, 70)], LONG),
-        ("v2", 512, [(64, 64), (128, 128), (256, 256), (512, 512)], 1),
-        ("v1", [256, 320], [(64, 80), (256, 320)], 1),
+        ("v2", 64, [(64, 64)]),
+        ("v2", 100, [(50, 50), (100, 100)]),
+        ("v2", [150, 70], [(75, 35), (150, 70)]),
+        ("v2", 512, [(64, 64), (128, 128), (256, 256), (512, 512)]),
+        ("v1", [256, 320], [(64, 80), (256, 320)]),
     ],
 )
-def test_every_stage_draws_the_reference_image(arch, size, sizes, steps):
-    model, embeddings, _ = random_model(arch, size, steps=steps)
-    assert bool(model.config["bottlenecks"]) == (steps == LONG)
+def test_every_stage_draws_the_reference_image(arch, size, sizes):
+    model, embeddings, _ = random_model(arch, size)
     weights = {name: torch.tensor(array) for name, array in model._arrays().items()}
     noise = torch.randn(BATCH, model.noise_size)
-    if steps == LONG:  # each layer's modulation multiplies, and so many would leave nearly every pixel saturated
-        noise *= 0.3
-        embeddings *= 0.3
     images = reference.Generator(model.config, weights, False)(standardised(embeddings, weights), noise, grid_of(model))
     assert model.sizes == sizes
     for stage, ((height, width), image) in enumerate(zip(sizes, images, strict=True)):
@@ -88,19 +82,13 @@ def assert_gradients(found, loss, weights):
 
 @pytest.mark.parametrize("uses_kernels", [True, False])
 @pytest.mark.parametrize(
-    ("size", "embedding", "family", "steps"),
-    [
-        (64, 7, "mobilenet", 1),
-        (64, 7, "mobilenet", LONG),
-        ([100, 72], 0, "resnet", 1),
-        (64, 7, "bottleneck", 1),
-        (512, 7, "efficientnet", 1),
-    ],
+    ("size", "embedding", "family"),
+    [(64, 7, "mobilenet"), ([100, 72], 0, "resnet"), (64, 7, "bottleneck"), (512, 7, "efficientnet")],
 )
-def test_a_step_has_the_reference_losses_and_gradients(size, embedding, family, steps, uses_kernels, tmp_path, request):
+def test_a_step_has_the_reference_losses_and_gradients(size, embedding, family, uses_kernels, tmp_path, request):
     if not uses_kernels:
         request.getfixturevalue("plain_tensors")
-    model, embeddings, photographs = random_model("v2", size, embedding, steps)
+    model, embeddings, photographs = random_model("v2", size, embedding)
     network = random_network(family)
     trainer = trainer_for("v2", size, embeddings, photographs, network, model._checkpoint)
     trainer.save_state(tmp_path / "state", {})

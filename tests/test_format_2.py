@@ -58,9 +58,3 @@ def test_a_run_that_set_examples_aside_resumes_with_the_same_ones(tmp_path):
     model = pixelrs.train_pixelcnn(PHOTOGRAPHS, np.arange(20) % 3, out=tmp_path, **WATCHED, **RUN)
     row = next(row for row in model.history if row["step"] == 36)
     assert row["validation_bits_per_dim"] == pytest.approx(1.2747, abs=1e-3)
-
-
-def test_a_generator_with_bottlenecks_draws_as_it_did():
-    model = pixelrs.load(FOLDER / "bottlenecks.safetensors", device="cpu")
-    drawn = model.sample("dog", seed=0, precision="fp32")
-    np.testing.assert_allclose(np.asarray(drawn, float), np.load(FOLDER / "bottlenecks.npy"), atol=1)

@@ -20,35 +20,18 @@ WINDOW = 64
 HEADS = [((4, 64), (4, 128)), ((4, 128), (1, 128)), ((1, 256), (1, 128)), ((1, 256), (1, 128))]
 
 
-class Modulated(nn.Module):
-    """A convolution, a modulated batch norm and a leaky ReLU."""
+class Doubling(nn.Module):
+    """A doubling and its 3x3 as one transposed 4x4, at 4/9 of the arithmetic, and a modulated batch norm."""
 
-    def __init__(self, conv: nn.Conv2d | nn.ConvTranspose2d, latent: int, *, is_linear: bool = False) -> None:
+    def __init__(self, inputs: int, outputs: int, latent: int) -> None:
         super().__init__()
-        self.conv = conv
-        self.norm: nn.Module = nn.BatchNorm2d(conv.out_channels, affine=False)
-        self.modulation = nn.Linear(latent, 2 * conv.out_channels)
-        self.is_linear = is_linear
+        self.conv = nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False)
+        self.norm: nn.Module = nn.BatchNorm2d(outputs, affine=False)
+        self.modulation = nn.Linear(latent, 2 * outputs)
 
     def forward(self, x: Tensor, latent: Tensor) -> Tensor:
         scale, shift = self.modulation(latent)[:, :, None, None].chunk(2, 1)
-        x = torch.addcmul(shift, self.norm(self.conv(x)), scale)
-        return x if self.is_linear else functional.leaky_relu(x, 0.2, inplace=True)
-
-
-def doubling(inputs: int, outputs: int, latent: int) -> Modulated:
-    """A doubling and its 3x3 as one transposed 4x4, at 4/9 of the arithmetic."""
-    return Modulated(nn.ConvTranspose2d(inputs, outputs, 4, 2, 1, bias=False), latent)
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, width: int, latent: int) -> None:
-        super().__init__()
-        self.narrow = Modulated(nn.Conv2d(width, width // 2, 3, padding=1, bias=False), latent)
-        self.widen = Modulated(nn.Conv2d(width // 2, width, 1, bias=False), latent, is_linear=True)
-
-    def forward(self, x: Tensor, latent: Tensor) -> Tensor:
-        return torch.add(x, self.widen(self.narrow(x, latent), latent), alpha=0.5)
+        return functional.leaky_relu(torch.addcmul(shift, self.norm(self.conv(x)), scale), 0.2, inplace=True)
 
 
 def windows(images: Tensor, side: int) -> Tensor:
@@ -72,9 +55,7 @@ class Generator(nn.Module):
         self.augmentation = nn.Linear(embedding, 2 * config["condition"])
         outputs = 16 * config["widths"][0]
         self.root = nn.Sequential(nn.Linear(latent, outputs, bias=False), nn.BatchNorm1d(outputs), nn.LeakyReLU(0.2))
-        self.ups = nn.ModuleList(doubling(*pair, latent) for pair in pairwise(config["widths"] + later))
-        widths = config["widths"][: config.get("bottlenecks", 0)]
-        self.bottlenecks = nn.ModuleList(Bottleneck(width, latent) for width in widths)
+        self.ups = nn.ModuleList(Doubling(*pair, latent) for pair in pairwise(config["widths"] + later))
         self.heads = nn.ModuleList(
             nn.Conv2d(width, 3, 3, padding=1, bias=False) for width in config["widths"][-1:] + later
         )
@@ -86,9 +67,7 @@ class Generator(nn.Module):
         condition = mean + torch.randn_like(mean) * torch.exp(log_variance / 2)
         latent = torch.cat([mean.new_empty(len(mean), self.noise).normal_(), condition], 1)
         x = self.root(latent).view(len(mean), 4, 4, -1).movedim(3, 1)
-        for index, up in enumerate(self.ups[:4]):
-            if index < len(self.bottlenecks):
-                x = self.bottlenecks[index](x, latent)
+        for up in self.ups[:4]:
             x = up(x, latent)
         images = [self.heads[0](x)]
         for up, head in zip(self.ups[4:], self.heads[1:], strict=True):
@@ -105,9 +84,9 @@ def sampler(generator: Generator, precision: str) -> Callable[[Tensor], Tensor]:
     """From embeddings to bytes, with batch norm folded into the convolutions and weights stored in `precision`."""
     folded = copy.deepcopy(generator).eval()
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    for layer in [module for module in folded.modules() if isinstance(module, Modulated)]:
-        layer.conv = nn.utils.fuse_conv_bn_eval(layer.conv, layer.norm, transpose=layer.conv.transposed)  # type: ignore[arg-type]
-        layer.norm = nn.Identity()
+    for up in folded.ups:
+        up.conv = nn.utils.fuse_conv_bn_eval(up.conv, up.norm, transpose=True)  # type: ignore[type-var, arg-type]
+        up.norm = nn.Identity()
     channels_last(folded.to(dtype))
 
     @torch.inference_mode()

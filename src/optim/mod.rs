@@ -7,7 +7,6 @@ use tch::{Kind, Tensor};
 
 use crate::backend::{replay::upload, shim};
 use crate::nn::params::{Param, Role, Tensors};
-pub use muon::Muon;
 pub use schedule::{Progress, Schedule};
 
 #[derive(Clone, Copy)]
@@ -16,8 +15,8 @@ pub struct Settings {
     pub betas: [f64; 2],
     /// The rate of embeddings, as a multiple of `rate`.
     pub table_rate: f64,
-    /// Trains hidden matrices with Muon.
-    pub muon: Option<Muon>,
+    /// Trains hidden matrices with Muon, at this multiple of `rate`.
+    pub muon_rate: Option<f64>,
     /// Decoupled weight decay of hidden matrices.
     pub decay: f64,
     /// The largest gradient norm.
@@ -29,7 +28,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn adam(rate: f64, betas: [f64; 2], schedule: Schedule) -> Self {
-        Self { rate, betas, table_rate: 1.0, muon: None, decay: 0.0, clip: None, schedule, ema: None }
+        Self { rate, betas, table_rate: 1.0, muon_rate: None, decay: 0.0, clip: None, schedule, ema: None }
     }
 }
 
@@ -62,7 +61,7 @@ impl Optimiser {
     pub fn new<'a>(params: impl IntoIterator<Item = &'a Param>, settings: Settings) -> Self {
         let rule = |param: &Param| {
             let columns = param.tensor.size().last().copied().unwrap_or(1);
-            let is_muon = param.role == Role::Matrix && settings.muon.is_some();
+            let is_muon = param.role == Role::Matrix && settings.muon_rate.is_some();
             (param.role, is_muon.then(|| [param.tensor.numel() as i64 / columns, columns]))
         };
         let mut params: Vec<Param> = (params.into_iter().filter(|param| param.role != Role::Statistic))
@@ -114,7 +113,7 @@ impl Optimiser {
     /// One update. `precision` is the type of Muon's matrix products. Nothing is read back from the device.
     pub fn update(&mut self, mut gradient: Tensor, precision: Kind) {
         let _guard = tch::no_grad_guard();
-        let Settings { betas, table_rate, muon, decay, clip, .. } = self.settings;
+        let Settings { betas, table_rate, muon_rate, decay, clip, .. } = self.settings;
         if let Some(clip) = clip {
             gradient *= (gradient.dot(&gradient).rsqrt() * clip).clamp_max(1.0);
         }
@@ -124,11 +123,11 @@ impl Optimiser {
                 .map(|flat| flat.narrow(0, segment.start, segment.length));
             let decay = if segment.role == Role::Matrix { decay } else { 0.0 };
             if let Some([rows, columns]) = segment.muon
-                && let Some(muon) = muon
+                && let Some(multiple) = muon_rate
             {
                 let [values, gradient, exp_avg] =
                     [values, gradient, exp_avg].map(|flat| flat.view([-1, rows, columns]));
-                muon.update(values, &gradient, exp_avg, &rate, decay, precision);
+                muon::update(values, &gradient, exp_avg, &(&rate * multiple), decay, precision);
             } else {
                 let rate = &rate * if segment.role == Role::Table { table_rate } else { 1.0 };
                 shim::adamw(&values, &gradient, [&exp_avg, &exp_avg_sq], &step, &rate, betas, decay);

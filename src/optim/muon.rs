@@ -6,39 +6,22 @@ use crate::backend::simd::InstructionSet;
 use crate::kernels::newton_schulz::NewtonSchulz;
 use crate::nn::native;
 
+const MOMENTUM: f64 = 0.95;
 /// The published quintic, which pushes every singular value to about 1 in five rounds.
 const QUINTIC: [f32; 3] = [3.4445, -4.7750, 2.0315];
 const ROUNDS: usize = 5;
 
-#[derive(Clone, Copy)]
-pub struct Muon {
-    /// As a multiple of Adam's.
-    pub rate: f64,
-    pub momentum: f64,
-}
-
-impl Muon {
-    /// Updates a stack of `[count, inputs, outputs]` matrices in place. `rate` is Adam's.
-    pub fn update(
-        self,
-        mut values: Tensor,
-        gradient: &Tensor,
-        mut exp_avg: Tensor,
-        rate: &Tensor,
-        decay: f64,
-        precision: Kind,
-    ) {
-        let (_, inputs, outputs) = values.size3().expect("a stack of matrices");
-        let direction = gradient.lerp(&exp_avg.lerp_(gradient, 1.0 - self.momentum), self.momentum);
-        let rate = &(rate * self.rate);
-        // The Gram matrix is taken over the shorter side.
-        let wide = |x: Tensor| if inputs > outputs { x.transpose(1, 2) } else { x };
-        let norm = direction.square().sum_dim_intlist(&[1, 2][..], true, None).sqrt() + 1e-12;
-        let x = wide((direction / norm).to_kind(precision));
-        let x = orthogonalised(native(&x), &x);
-        values *= rate * -decay + 1.0;
-        values -= wide(x).to_kind(Kind::Float) * (rate * (outputs as f64 / inputs as f64).max(1.0).sqrt());
-    }
+/// Updates a stack of `[count, inputs, outputs]` matrices in place.
+pub fn update(mut values: Tensor, gradient: &Tensor, mut exp_avg: Tensor, rate: &Tensor, decay: f64, precision: Kind) {
+    let (_, inputs, outputs) = values.size3().expect("a stack of matrices");
+    let direction = gradient.lerp(&exp_avg.lerp_(gradient, 1.0 - MOMENTUM), MOMENTUM);
+    // The Gram matrix is taken over the shorter side.
+    let wide = |x: Tensor| if inputs > outputs { x.transpose(1, 2) } else { x };
+    let norm = direction.square().sum_dim_intlist(&[1, 2][..], true, None).sqrt() + 1e-12;
+    let x = wide((direction / norm).to_kind(precision));
+    let x = orthogonalised(native(&x), &x);
+    values *= rate * -decay + 1.0;
+    values -= wide(x).to_kind(Kind::Float) * (rate * (outputs as f64 / inputs as f64).max(1.0).sqrt());
 }
 
 fn orthogonalised(isa: Option<InstructionSet>, x: &Tensor) -> Tensor {

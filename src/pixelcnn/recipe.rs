@@ -6,7 +6,7 @@ use tch::{Kind, Tensor};
 use super::config::{Arch, Condition, Config, Head, Preparation};
 use crate::error::Result;
 use crate::nn::neighbourhood::MOST_COLOURS;
-use crate::optim::{Muon, Schedule, Settings};
+use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Run, TrainingPlan, refuse_changes};
 
 const SHORT_MINUTES: f64 = 6.0;
@@ -240,6 +240,5 @@ pub fn settings(arch: Arch, plan: &TrainingPlan, may_stop_early: bool) -> Settin
     }
     let adam = Settings::adam(plan.lr, [0.9, 0.99], Schedule::Trapezoid { warm_up: 150, decay: 0.97 });
     let ema = may_stop_early.then_some(0.05);
-    let muon = Some(Muon { rate: 1.0, momentum: 0.95 });
-    Settings { table_rate: 3.0, muon, decay: 0.05, clip: Some(1.0), ema, ..adam }
+    Settings { table_rate: 3.0, muon_rate: Some(1.0), decay: 0.05, clip: Some(1.0), ema, ..adam }
 }

@@ -144,9 +144,6 @@ pub struct Config {
     /// image before it. Otherwise the generator has the published shape.
     #[serde(default)]
     pub modulated: bool,
-    /// How many of the first stage's doublings, from the smallest on, follow a residual bottleneck block.
-    #[serde(default)]
-    pub bottlenecks: i64,
 }
 
 impl Config {
@@ -177,7 +174,6 @@ impl Config {
             .chain(&lengths)
             .try_for_each(|&width| ensure_within("a generator's width", width, 1, 16_384))?;
         ensure_within("later_width", self.later_width, 4, 4096)?;
-        ensure_within("bottlenecks", self.bottlenecks, 0, 4)?;
         ensure_within("residuals", self.residuals, 0, 32)
     }
 

@@ -26,8 +26,6 @@ pub const WINDOW_SIDE: i64 = 64;
 const CONDITION_IN_LAYOUT: f64 = 0.3;
 /// Scales what a modulated stage draws. Its images have no tanh, in which a colour could saturate for good.
 const IMAGE_GAIN: f64 = 0.5;
-/// Scales what a bottleneck adds, whose norm would otherwise make it as large as the features themselves.
-const BOTTLENECK_GAIN: f64 = 0.5;
 
 /// How the weights of a generator or a published discriminator start.
 pub fn weight_init(config: &Config) -> Init {
@@ -57,8 +55,6 @@ struct Stage {
     /// In the first stage, the linear map from z and c to a grid of features. Later it takes in the tiled condition.
     joint: Option<Conv>,
     residuals: Vec<Vec<Conv>>,
-    /// One before each of the first few `ups`.
-    bottlenecks: Vec<Vec<Conv>>,
     ups: Vec<Conv>,
     image: Conv,
 }
@@ -105,13 +101,6 @@ impl Stage {
         let residual = [block(Shape::Same, width, width), layer(Shape::Same, width, width, Activation::Identity)];
         let residuals =
             (0..if index == 0 { 0 } else { config.residuals }).map(|k| series(&scope.at("residuals").at(k), residual));
-        let bottleneck = |(k, &width): (usize, &i64)| {
-            let narrow = (width / 2).max(1);
-            let specs =
-                [block(Shape::Same, width, narrow), layer(Shape::Pointwise, narrow, width, Activation::Identity)];
-            series(&scope.at("bottlenecks").at(k), specs)
-        };
-        let bottlenecks = widths.iter().enumerate().take(if index == 0 { config.bottlenecks as usize } else { 0 });
         let augmentation = embedding.filter(|_| index == 0 || arch == Arch::V1);
         let image = bare(layer(Shape::Same, widths[widths.len() - 1], 3, Activation::Identity));
         let ups = widths.windows(2).map(|pair| block(Shape::Up, pair[0], pair[1]));
@@ -122,7 +111,6 @@ impl Stage {
             encoder: series(&scope.at("encoder"), encoder)?,
             joint: joint.map(|joint| Conv::new(&scope.at("joint"), joint)).transpose()?,
             residuals: residuals.collect::<Result<_>>()?,
-            bottlenecks: bottlenecks.map(bottleneck).collect::<Result<_>>()?,
             ups: series(&scope.at("ups"), ups)?,
             image: Conv::new(&scope.at("image"), image)?,
         })
@@ -141,13 +129,7 @@ impl Stage {
             let sum = through(residual, &x, Some(vector), mode) + x;
             x = if config.arch == Arch::V1 { sum.relu() } else { sum };
         }
-        for (k, up) in self.ups.iter().enumerate() {
-            if let Some(bottleneck) = self.bottlenecks.get(k) {
-                x = through(bottleneck, &x, Some(vector), mode) * BOTTLENECK_GAIN + x;
-            }
-            x = up.forward_with(&x, Some(vector), &up.weight, mode);
-        }
-        x
+        through(&self.ups, &x, Some(vector), mode)
     }
 }
 

@@ -6,7 +6,7 @@ use super::colour::Guidance;
 use super::config::{Arch, Config, Size, Text};
 use crate::error::{Result, ensure};
 use crate::nn::Activation::{Glu, Identity, Leaky, Relu};
-use crate::optim::{Muon, Schedule, Settings};
+use crate::optim::{Schedule, Settings};
 use crate::train::{Budget, Recipe, Run, TrainingPlan};
 
 /// Fewer images than this count as a small set.
@@ -83,10 +83,10 @@ impl Options {
         let size = self.size.unwrap_or(Size::Square(128));
         let augment = self.augment.unwrap_or(true);
         // A short z is learned sooner. A generator that cannot master a long one learns to ignore it.
-        let (noise, widths, bottlenecks) = match scale {
-            Scale::Small => (6, [128, 96, 64, 32, 16], 0),
-            Scale::Medium => (12, [256, 192, 128, 64, 32], 0),
-            Scale::Large => (16, [384, 256, 160, 96, 48], 3),
+        let (noise, widths) = match scale {
+            Scale::Small => (6, [128, 96, 64, 32, 16]),
+            Scale::Medium => (12, [256, 192, 128, 64, 32]),
+            Scale::Large => (16, [384, 256, 160, 96, 48]),
         };
         let published = Config {
             arch,
@@ -102,7 +102,6 @@ impl Options {
             later_width: 32,
             residuals: 2,
             modulated: false,
-            bottlenecks: 0,
         };
         match (recipe, arch) {
             (Recipe::Paper, Arch::V2) => published,
@@ -122,7 +121,6 @@ impl Options {
                 later_width: if arch == Arch::V1 { 32 } else { 16 },
                 residuals: if arch == Arch::V1 { 2 } else { 0 },
                 modulated: true,
-                bottlenecks,
                 ..published
             },
         }
@@ -186,11 +184,9 @@ fn adam(rate: f64) -> Settings {
 
 fn on_features(config: &Config, examples: usize, run: &Run) -> Training {
     let plan = fast_plan(examples, FEATURES_LR, run);
-    // Muon repays its cost in a deep generator. Its momentum is short, since the discriminators keep moving.
-    let muon = (config.bottlenecks > 0).then_some(Muon { rate: 4.0, momentum: 0.5 });
     Training {
         plan,
-        generator: Settings { ema: Some(0.05), muon, ..adam(plan.lr) },
+        generator: Settings { ema: Some(0.05), ..adam(plan.lr) },
         // A discriminator that learns as fast as the generator makes it circle.
         discriminators: adam(0.35 * plan.lr),
         flip: false,

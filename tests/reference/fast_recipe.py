@@ -89,11 +89,7 @@ class Generator:
             for block in range(self.count(f"{stage}.residuals")):
                 inner = self.layer(f"{stage}.residuals.{block}.0", x, latent)
                 x = (x + self.layer(f"{stage}.residuals.{block}.1", inner, latent, slope=1)).relu()
-            for up in range(self.count(f"{stage}.ups")):
-                if up < self.count(f"{stage}.bottlenecks"):
-                    narrow = self.layer(f"{stage}.bottlenecks.{up}.0", x, latent)
-                    x = x + 0.5 * self.layer(f"{stage}.bottlenecks.{up}.1", narrow, latent, slope=1)
-                x = self.layer(f"{stage}.ups.{up}", x, latent)
+            x = self.series(f"{stage}.ups", x, latent)
             own = 0.5 * conv(x, self.weights[f"{stage}.image.weight"])
             images.append(refine(coarse, own) if index else own)
         return images
