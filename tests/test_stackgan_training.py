@@ -226,7 +226,7 @@ def test_fine_tuning_keeps_the_size_and_refuses_another_network():
 
 
 def test_class_labels_are_the_condition_where_there_are_no_captions(squares):
-    model = train(pixelrs.Data(squares[0], np.array(["red", "blue"] * 16)), steps=250)
+    model = train(pixelrs.Data(squares[0], np.array(["red", "blue"] * 16)), steps=500)
     assert model.classes == ["blue", "red"]
     assert redness(model.sample("red", n=8, seed=0)).min() > 20 > -20 > redness(model.sample("blue", n=8, seed=0)).max()
     assert np.sign(redness(model.sample(n=4, seed=0))).tolist() == [-1, 1, -1, 1], "the classes take turns"

@@ -93,7 +93,8 @@ impl Mixtures {
         self.logits_on(isa, images, colour)
     }
 
-    fn logits_on(&self, isa: Option<InstructionSet>, images: &Tensor, colour: i64) -> Tensor {
+    /// Natively on `isa`, or else in tensor operations.
+    pub fn logits_on(&self, isa: Option<InstructionSet>, images: &Tensor, colour: i64) -> Tensor {
         if let Some(isa) = isa {
             let known = &images.split(1, -1)[..colour as usize];
             let [mean, inverse_scale] = self.logistics(known, colour);

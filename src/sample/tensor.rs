@@ -129,7 +129,9 @@ pub fn sample(
             let outputs = state.read(plan.outputs, ops[ops.len() - 1].features.clone(), sites, &[Tap::CENTRE]);
             for colour in plan.colours_of(pass) {
                 let logits = match plan.mixture {
-                    Some(mixture) => Mixtures::new(mixture, &outputs, frames.as_ref()).logits(&values, colour as i64),
+                    Some(mixture) => {
+                        Mixtures::new(mixture, &outputs, frames.as_ref()).logits_on(None, &values, colour as i64)
+                    }
                     None => outputs.shallow_clone(),
                 };
                 let below = weights(&logits, options).cumsum(-1, Kind::Float);
