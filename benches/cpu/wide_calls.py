@@ -9,18 +9,13 @@ import pixelrs
 
 from ..harness.contestants import multiply_adds, pixelcnn_trainer
 from ..harness.inputs import CAPTION, labels_for, random_captions, random_images
-from ..harness.tables import Row, Table, comparison, floor_share
+from ..harness.tables import Row, Table
 from ..harness.timing import Settings, Work
 from .wide_files import scratch
+from .wide_models import fp32_row
 
 _NETWORK = {"channels": 28, "layers": 5, "residual": True}
 _SIDE = 20
-
-
-def _row(settings: Settings, name: str, work: Work, arithmetic: int = 0) -> Row:
-    took = settings.race({"pixelrs": work}, rounds=3)
-    floor = floor_share(arithmetic, "fp32", took["pixelrs"]) if arithmetic else {}
-    return comparison(name, took) | floor
 
 
 def _on_pictures(settings: Settings, model: pixelrs.PixelCNN, count: int, size: tuple[int, int]) -> list[Row]:
@@ -45,7 +40,11 @@ def _on_pictures(settings: Settings, model: pixelrs.PixelCNN, count: int, size: 
         "`net.log_prob` and `backward`": (lambda: torch.autograd.backward(net.log_prob(*tensors).sum()), 3 * one_pass),
         "`net.sample`": (partial(net.sample, count, tensors[1], size=size), one_pass),
     }
-    return [_row(settings, f"{call}, {count:,} of {size[0]}x{size[1]}", *calls[call]) for call in calls]
+    inputs = f"{count:,} of {size[0]}x{size[1]}"
+    return [
+        fp32_row(settings, f"{call}, {inputs}", work, arithmetic=arithmetic)
+        for call, (work, arithmetic) in calls.items()
+    ]
 
 
 def pictures(settings: Settings) -> Table:
@@ -57,9 +56,9 @@ def pictures(settings: Settings) -> Table:
     one_pass = multiply_adds(model) // _SIDE**2 * sum(picture.size // 3 for picture in mixed)
     for call in (model.log_prob, model.compress):
         work = partial(call, mixed, labels, progress=False)
-        rows.append(_row(settings, f"`{call.__name__}`, {len(mixed)} of as many sizes", work, one_pass))
-    rows.append(_row(settings, "`to_torch`", model.to_torch))
-    rows.append(_row(settings, "`to_model`", model.to_torch().to_model))
+        rows.append(fp32_row(settings, f"`{call.__name__}`, {len(mixed)} of as many sizes", work, arithmetic=one_pass))
+    rows.append(fp32_row(settings, "`to_torch`", model.to_torch))
+    rows.append(fp32_row(settings, "`to_model`", model.to_torch().to_model))
     method = "A residual `gated` 28x5 in colour, in fp32. `logits` takes at most 20 pictures, and 64 of their rows."
     return Table("Pictures of any size", method, rows)
 
@@ -79,7 +78,7 @@ def _on_flowers(settings: Settings, model: pixelrs.StackGAN, count: int) -> list
         "`save_animation` as WebP": partial(drawn.save_animation, "walk.webp"),
         "`generator` and `backward`, fp32": lambda: generator(captions).sum().backward(),
     }
-    return [_row(settings, f"{call}, {count}", work) for call, work in calls.items()]
+    return [fp32_row(settings, f"{call}, {count}", work) for call, work in calls.items()]
 
 
 def flowers(settings: Settings) -> Table:

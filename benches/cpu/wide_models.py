@@ -61,7 +61,9 @@ def _counted(work: Work) -> int:
     return int(counter.get_total_flops()) // 2
 
 
-def _row(settings: Settings, name: str, ours: Work, *, tuned: Work | None = None, arithmetic: int | None = None) -> Row:
+def fp32_row(
+    settings: Settings, name: str, ours: Work, *, tuned: Work | None = None, arithmetic: int | None = None
+) -> Row:
     """Of a call in fp32. Without `arithmetic`, the rival's is the floor."""
     return _raced_row(settings, name, ours, {"fp32": tuned} if tuned else {}, "fp32", arithmetic)
 
@@ -106,8 +108,8 @@ def _pixelcnn(settings: Settings, name: str, case: Case) -> list[Row]:
     rival_log_prob = torch.inference_mode()(nats)
     return [
         _mixed_precision_row(settings, f"{name}: step of {batch:,}", step, tuned=rival_step, arithmetic=3 * arithmetic),
-        _row(settings, f"{name}: `log_prob` of {batch:,}", log_prob, tuned=rival_log_prob, arithmetic=arithmetic),
-        _row(settings, f"{name}: `sample` of {batch:,}", sample, arithmetic=arithmetic),
+        fp32_row(settings, f"{name}: `log_prob` of {batch:,}", log_prob, tuned=rival_log_prob, arithmetic=arithmetic),
+        fp32_row(settings, f"{name}: `sample` of {batch:,}", sample, arithmetic=arithmetic),
     ]
 
 
@@ -127,7 +129,7 @@ def pixelcnn(settings: Settings) -> Table:
         "receptive_field": (model.receptive_field, 0),
     }
     for call, (work, arithmetic) in others.items():
-        rows.append(_row(settings, f"`gated` 24x3, 28 px: `{call}`, {images(count)}", work, arithmetic=arithmetic))
+        rows.append(fp32_row(settings, f"`gated` 24x3, 28 px: `{call}`, {images(count)}", work, arithmetic=arithmetic))
     return Table("PixelCNNs of many shapes", f"{METHOD} pixelrs steps with Muon, and PyTorch with Adam.", rows)
 
 
@@ -156,7 +158,7 @@ def autoencoder(settings: Settings) -> Table:
     rows = [_mixed_precision_row(settings, f"step of {batch}", partial(trainer.step, 0.0), tuned=step)]
     for count in (1, len(pixels)):
         ours = partial(model.encode, pixels[:count], progress=False)
-        rows.append(_row(settings, f"`encode`, {images(count)}", ours, tuned=partial(encode, count)))
+        rows.append(fp32_row(settings, f"`encode`, {images(count)}", ours, tuned=partial(encode, count)))
     assert model.decoder
     arithmetic = batch * multiply_adds(model.decoder)
     calls: dict[str, Work] = {
@@ -164,7 +166,9 @@ def autoencoder(settings: Settings) -> Table:
         "reconstruct": partial(model.reconstruct, pixels[:batch], seed=0, progress=False),
         "evaluate": partial(model.evaluate, pixels[:batch], progress=False),
     }
-    rows += [_row(settings, f"`{call}`, {images(batch)}", work, arithmetic=arithmetic) for call, work in calls.items()]
+    rows += [
+        fp32_row(settings, f"`{call}`, {images(batch)}", work, arithmetic=arithmetic) for call, work in calls.items()
+    ]
     return Table("The auto-encoder", f"A `gated` 24x3 decoder at {side} px. {METHOD}", rows)
 
 
@@ -189,7 +193,7 @@ def _text_encoder(settings: Settings, arch: str) -> list[Row]:
     rows = [_mixed_precision_row(settings, f"{arch}: step of {batch}", partial(trainer.step, 0.0), tuned=step)]
     for some in (captions[:1], captions):
         ours = partial(model.encode, some, progress=False)
-        rows.append(_row(settings, f"{arch}: `encode` of {len(some):,}", ours, tuned=partial(rival.encode, some)))
+        rows.append(fp32_row(settings, f"{arch}: `encode` of {len(some):,}", ours, tuned=partial(rival.encode, some)))
     return rows
 
 
